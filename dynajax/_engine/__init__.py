@@ -1,0 +1,1 @@
+"""The solver: pure state, the SAGA step, and the review between stages."""

@@ -1,0 +1,122 @@
+"""The preconditioner: an eigendecomposition of a sample's curvature."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from dynajax import _random
+from dynajax._problems.base import Problem
+
+_LEAST_EIGENVALUE = 8  # in roundings of the largest; anything smaller is noise
+_POWER_STEPS = 5
+
+
+class Metric(NamedTuple):
+    """A positive definite stand-in for the Hessian.
+
+    Once each column is multiplied by ``scale``, its eigenvectors are products of a column of
+    ``basis`` and one of ``output_basis``. Outside a basis of low rank it has the least eigenvalue
+    found inside; with no basis it is the identity.
+    """
+
+    scale: jax.Array  # shaped to broadcast against the weights
+    basis: jax.Array | None
+    output_basis: jax.Array | None
+    eigenvalues: jax.Array | None  # (rank,) or (rank, outputs)
+    per_row: jax.Array  # the curvature that a typical row gives a column
+
+    def solve(self, gradient: jax.Array, shift: ArrayLike = 0.0) -> jax.Array:
+        """Multiply by the inverse, after adding a multiple of the diagonal."""
+        return self.scale * self._spectral(self.scale * gradient, lambda value: 1 / (value + shift))
+
+    def sketch(self, seed: jax.Array, width: int) -> jax.Array:
+        """Random directions over the columns whose covariance is the inverse."""
+        values = None if self.eigenvalues is None else self.eigenvalues.reshape(len(self.eigenvalues), -1)
+        shared = self._replace(
+            output_basis=None, eigenvalues=jax.tree.map(lambda v: v.mean(1)[:, None], values)
+        )
+        noise = _random.signs(seed, (len(self.scale), width), self.scale.dtype)
+        return self.scale.reshape(-1, 1) * shared._spectral(noise, jax.lax.rsqrt)
+
+    def _spectral(self, vector: jax.Array, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        if self.basis is None or self.eigenvalues is None:
+            return vector * function(jnp.ones((), vector.dtype))
+        rest = function(self.eigenvalues.min()) if len(self.eigenvalues) < len(vector) else None
+        factors = function(self.eigenvalues) - (0 if rest is None else rest)
+        parts = (vector.T @ self.basis).T
+        if self.output_basis is None:
+            result = self.basis @ (factors * parts)
+        else:
+            result = self.basis @ ((factors * (parts @ self.output_basis)) @ self.output_basis.T)
+        return result if rest is None else result + rest * vector
+
+
+def identity(weights: jax.Array, rank: int, seed: jax.Array) -> Metric:
+    """The metric before any data is seen."""
+    (columns, *outputs), dtype = weights.shape, weights.dtype
+    scale = jnp.ones((columns, *[1] * len(outputs)), dtype)
+    if rank == 0:
+        return Metric(scale, None, None, None, jnp.ones((), dtype))
+    basis = jnp.eye(rank, dtype=dtype) if rank == columns else _random.signs(seed, (columns, rank), dtype)
+    output_basis = jnp.eye(*outputs, dtype=dtype) if outputs else None
+    return Metric(scale, basis, output_basis, jnp.ones((rank, *outputs), dtype), jnp.ones((), dtype))
+
+
+def fit(
+    previous: Metric, sample: Problem, weights: jax.Array, extra_rows: ArrayLike, seed: jax.Array
+) -> Metric:
+    """The metric of a sample whose row weights sum to one.
+
+    ``extra_rows`` is the weight of an imagined row for each column alone, which keeps steps short in
+    directions that the sample has barely seen.
+    """
+    curvature, limits = sample.curvature(weights, seed), jnp.finfo(weights.dtype)
+    ridge = sample.l2.ravel() + extra_rows * curvature.per_row
+    scale = jax.lax.rsqrt(jnp.maximum(jnp.abs(curvature.diagonal) + ridge, limits.tiny**0.5))
+    if previous.basis is None:
+        return previous._replace(scale=scale.reshape(previous.scale.shape), per_row=curvature.per_row)
+    ridge *= scale**2
+    if previous.basis.shape[1] == len(scale):
+        eigenvalues, basis = jnp.linalg.eigh(scale[:, None] * curvature.matrix() * scale + jnp.diag(ridge))
+    else:
+        # Starting from the last basis makes each fit one more step of subspace iteration.
+        image = scale[:, None] * curvature.times(scale[:, None] * previous.basis)
+        eigenvalues, basis = _nystrom(previous.basis, image + ridge[:, None] * previous.basis)
+    output_basis = None
+    if curvature.outputs is not None:
+        factors, output_basis = jnp.linalg.eigh(curvature.outputs)
+        # Softmax is flat along the direction that moves all classes alike. No gradient points there.
+        factors = (jnp.abs(factors) / jnp.maximum(factors.mean(), limits.tiny)).at[0].set(1)
+        from_ridge = (ridge @ basis**2)[:, None]
+        eigenvalues = jax.nn.relu(eigenvalues[:, None] - from_ridge) * factors + from_ridge
+    eigenvalues = jnp.abs(eigenvalues)
+    eigenvalues = jnp.maximum(eigenvalues, _LEAST_EIGENVALUE * limits.eps * jnp.maximum(eigenvalues.max(), 1))
+    return Metric(scale.reshape(previous.scale.shape), basis, output_basis, eigenvalues, curvature.per_row)
+
+
+def smoothness(
+    batch: Problem, weights: jax.Array, precondition: Callable[[jax.Array], jax.Array], seed: jax.Array
+) -> jax.Array:
+    """The largest eigenvalue of a batch's preconditioned mean Hessian, by power iteration."""
+    hessian = batch.hessian(weights)
+
+    def iterate(_: int, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        direction = precondition(carry[0])
+        image = hessian(direction) / batch.num_rows + batch.l2 * direction
+        growth = jnp.linalg.norm(image.ravel())
+        return image / jnp.maximum(growth, jnp.finfo(weights.dtype).tiny), growth
+
+    start = _random.signs(seed, weights.shape, weights.dtype) / weights.size**0.5
+    return jax.lax.fori_loop(0, _POWER_STEPS, iterate, (start, jnp.zeros((), weights.dtype)))[1]
+
+
+def _nystrom(probes: jax.Array, image: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The leading eigenvalues and eigenvectors of a matrix, from its image of some directions."""
+    values, vectors = jnp.linalg.eigh(probes.T @ image)
+    limits = jnp.finfo(values.dtype)
+    values = jnp.maximum(jnp.abs(values), _LEAST_EIGENVALUE * limits.eps * values.max() + limits.tiny)
+    basis, roots, _ = jnp.linalg.svd(image @ (vectors * jax.lax.rsqrt(values)), full_matrices=False)
+    return roots**2, basis

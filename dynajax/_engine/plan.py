@@ -1,0 +1,128 @@
+"""The static sizes of a run, which follow from the problem's shape and the solver's settings."""
+
+import dataclasses
+import math
+
+import jax
+
+from dynajax import _random, schedules
+from dynajax._engine.sampler import Sampler
+from dynajax._problems.base import Problem
+
+MAX_DENSE_METRIC = 1025  # columns, with the intercept's; past this no d x d matrix is built
+_LOW_RANK = 64
+_SAMPLE_ROWS = 4096
+_SAMPLE_ROWS_PER_COLUMN = 8
+_CHECK_ROWS_PER_WEIGHT = 4
+_START_BATCHES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class _Platform:
+    batches: int  # to aim for; more batches follow the sample more closely, but each step has a price
+    least_batch: int  # rows
+    tile: int  # numbers to read at a time: a cache's worth on a CPU, enough to fill an accelerator
+    scan: int  # steps between two looks at the step count, each of which stalls an accelerator
+
+
+PLATFORMS = {
+    "cpu": _Platform(batches=128, least_batch=256, tile=2**19, scan=1),
+    "gpu": _Platform(batches=64, least_batch=256, tile=2**27, scan=8),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Static sizes.
+
+    Attributes:
+        sampler: The schedule over batches.
+        batch_size: Rows per step.
+        start: The fewest batches in the sample.
+        stage_ends: The steps within the schedule after which the run is reviewed.
+        scan_length: Steps per scan.
+        tile: Rows to read at a time in a full pass.
+        rank: The number of the metric's eigenvectors.
+        exact_metric: Whether the metric is the sample's Hessian and not a stand-in for it.
+        sample_rows: The size of the sample that the metric is fitted to.
+        check_rows: The size of the sample that a certificate rests on.
+        refresh_every: Full-batch steps between two fits of the metric.
+    """
+
+    sampler: Sampler
+    batch_size: int
+    start: int
+    stage_ends: tuple[int, ...]
+    scan_length: int
+    tile: int
+    rank: int
+    exact_metric: bool
+    sample_rows: int
+    check_rows: int
+    refresh_every: int
+
+    @property
+    def num_batches(self) -> int:
+        return self.sampler.num_batches
+
+
+def make(
+    problem: Problem,
+    schedule: schedules.Schedule,
+    batch_size: int | None,
+    reshuffle: bool,
+    platform: str | None,
+) -> Plan:
+    """Choose every static size."""
+    device = PLATFORMS[platform or ("cpu" if jax.default_backend() == "cpu" else "gpu")]
+    num_rows, columns, size = problem.num_rows, len(problem.initial), problem.initial.size
+    outputs, dense_metric = size // columns, columns <= MAX_DENSE_METRIC
+    rank = columns if dense_metric else 0 if problem.sparse else _LOW_RANK
+    # A step's work on the weights should not outweigh its work on the rows.
+    least = max(device.least_batch, math.ceil(2 * columns * max(rank, 2) / problem.row_size))
+    tile = _even(num_rows, max(least, device.tile // (problem.row_size + outputs)))
+    if batch_size is None:
+        batch_size = _even(num_rows, max(least, min(num_rows // device.batches, 2 * tile)))
+    batch_size = min(batch_size, num_rows)
+    num_batches = -(-num_rows // batch_size)
+
+    sampler = Sampler(schedule.table(num_batches, batch_size), num_batches, schedule.visit_new, reshuffle)
+    if sampler.length > _random.MAX_SIZE:
+        raise ValueError(f"the schedule has more than {_random.MAX_SIZE:,} steps; use a larger batch_size")
+    start_rows = _START_BATCHES * max(batch_size, least) if schedule.start is None else schedule.start
+    start = min(num_batches, -(-start_rows // batch_size))
+
+    def sample(rows: int) -> int:
+        return num_rows if 2 * rows >= num_rows else rows
+
+    sample_rows = sample(
+        max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * columns * (rank != _LOW_RANK or dense_metric))
+    )
+    refresh_work = (sample_rows * problem.row_size + 16 * columns * rank) * max(rank, 8)
+    return Plan(
+        sampler=sampler,
+        batch_size=batch_size,
+        start=start,
+        stage_ends=_stage_ends(sampler, max(start, least // batch_size), device.scan),
+        scan_length=device.scan if num_batches >= device.scan else 1,
+        tile=tile,
+        rank=rank,
+        exact_metric=dense_metric and outputs == 1,
+        sample_rows=sample_rows,
+        check_rows=sample(max(sample_rows, _CHECK_ROWS_PER_WEIGHT * size)),
+        refresh_every=min(32, math.ceil(refresh_work / (num_rows * problem.row_size * (16 + outputs)))),
+    )
+
+
+def _even(num_rows: int, size: int) -> int:
+    """The size, at least the one given, that cuts the rows into nearly equal parts."""
+    return -(-num_rows // max(1, num_rows // size))
+
+
+def _stage_ends(sampler: Sampler, start: int, scan: int) -> tuple[int, ...]:
+    """Stages double in length, from the warm-up on, and end on a whole scan."""
+    ends, end = {0, sampler.length}, sampler.length // 2
+    while end >= 2 * start:
+        ends.add(end // scan * scan)
+        end //= 2
+    return tuple(sorted(ends))

@@ -1,0 +1,167 @@
+"""Preconditioned L-BFGS on the true gradient.
+
+Once the sample is complete and the noise is gone, a full pass buys more as one quasi-Newton step
+than as many small ones. With its line search it also converges where stochastic steps have failed.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from dynajax import _loops
+from dynajax._engine import proximal
+from dynajax._engine.state import Polish, State
+from dynajax._problems.base import Problem
+
+_MEMORY = 10
+_PATIENCE = 40  # tries without progress that mean rounding has the last word
+_SUFFICIENT = 1e-4
+_VALUE_NOISE = 16  # in roundings
+_PROX_ITERATIONS = 200
+
+
+def empty(weights: jax.Array) -> Polish:
+    """The state before any point is measured."""
+    dtype = weights.dtype
+    return Polish(
+        value=jnp.array(jnp.inf, dtype),
+        gradient=jnp.zeros_like(weights),
+        direction=jnp.zeros_like(weights),
+        length=jnp.ones((), dtype),
+        moves=jnp.zeros((_MEMORY, *weights.shape), dtype),
+        changes=jnp.zeros((_MEMORY, *weights.shape), dtype),
+        pairs=jnp.int32(0),
+        count=jnp.int32(0),
+        best=jnp.full(2, jnp.inf, dtype),
+        stalled=jnp.int32(0),
+    )
+
+
+def trial(polish: Polish, weights: jax.Array) -> jax.Array:
+    """The next point to measure."""
+    return weights + polish.length * polish.direction
+
+
+def judge(
+    problem: Problem, state: State, polish: Polish, value: jax.Array, gradient: jax.Array
+) -> tuple[State, jax.Array]:
+    """Move to the trial point or shorten the step, and say whether the weights moved."""
+    point, eps = trial(polish, state.weights), jnp.finfo(value.dtype).eps
+    move, change = point - state.weights, value - polish.value
+    before, after = (_slope(problem, state.weights, point, end) for end in (polish.gradient, gradient))
+    size = jnp.abs(value)
+    # Near the optimum values differ by less than their rounding, but slopes are still accurate.
+    better = (
+        (change < jnp.minimum(_SUFFICIENT * before, -_VALUE_NOISE * eps * size))
+        | ((change <= _VALUE_NOISE * eps * size) & (after <= -0.8 * before))
+        | ((change <= eps**0.5 * size) & (after <= 0))
+    )
+    accepted = better & jnp.isfinite(value) & jnp.isfinite(gradient).all()
+
+    difference = gradient - polish.gradient
+    curved = accepted & jnp.isfinite(polish.value) & (jnp.vdot(move, difference) > 0)
+    moves, changes = (
+        ring.at[polish.pairs % _MEMORY].set(jnp.where(curved, new, 0))
+        for ring, new in ((polish.moves, move), (polish.changes, difference))
+    )
+    shrink = jnp.fmax(jnp.minimum(before / (2 * (before - change)), 0.5), 0.1)
+    polish = polish._replace(
+        value=jnp.where(accepted, value, polish.value),
+        gradient=jnp.where(accepted, gradient, polish.gradient),
+        length=jnp.where(accepted, 1, polish.length * jnp.where(jnp.isnan(shrink), 0.1, shrink)),
+        moves=moves,
+        changes=changes,
+        pairs=polish.pairs + curved,
+        count=polish.count + 1,
+    )
+    return state._replace(weights=jnp.where(accepted, point, state.weights), polish=polish), accepted
+
+
+def propose(problem: Problem, state: State, polish: Polish) -> tuple[State, jax.Array]:
+    """Choose the next direction, and estimate the gap by the decrease that it promises."""
+    weights, metric = state.weights, state.metric
+
+    def metric_step(gradient: jax.Array, length: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        iterations = (
+            _PROX_ITERATIONS * len(metric.scale if metric.basis is None else metric.basis.T) // len(weights)
+        )
+        return proximal.step(
+            problem, metric, weights, gradient, length, state.subgradient, iterations + 8, True
+        )
+
+    if problem.smooth:
+        direction = _two_loop(
+            polish, state, polish.gradient, 1.0, lambda q, length: -length * metric.solve(q)
+        )
+        point, subgradient = weights + direction, None
+    else:
+        # The quasi-Newton model holds on the face where the plain step lands, so the step stays there.
+        plain, subgradient = metric_step(polish.gradient, jnp.ones((), weights.dtype))
+        assert subgradient is not None
+        reach = metric.scale**2
+        free = proximal.free_weights(problem, plain, -subgradient, reach).astype(weights.dtype)
+        residual = polish.gradient + subgradient
+        direction = _two_loop(
+            polish, state, residual, free, lambda q, length: metric_step(q - subgradient, length)[0] - weights
+        )
+        point = proximal.diagonal_step(problem, weights + direction, -subgradient, reach)[0]
+        slopes = [_slope(problem, weights, end, polish.gradient) for end in (point, plain)]
+        point = jnp.where(slopes[0] < slopes[1] / 100, point, plain)
+        direction = point - weights
+    promise = -jnp.vdot(polish.gradient, direction) - _nonsmooth_change(problem, weights, point)
+    state = state._replace(polish=polish._replace(direction=direction), subgradient=subgradient)
+    return state, jnp.abs(promise) / 2
+
+
+def note_progress(polish: Polish, gap: jax.Array) -> tuple[Polish, jax.Array]:
+    """Count the tries since the objective or the gap last fell, and say whether they are too many."""
+    now = jnp.stack([polish.value, gap])
+    margin = jnp.stack([_VALUE_NOISE * jnp.finfo(gap.dtype).eps * jnp.abs(polish.value), gap])
+    improved = now + margin < polish.best
+    polish = polish._replace(
+        best=jnp.where(improved, now, polish.best), stalled=jnp.where(improved.any(), 0, polish.stalled + 1)
+    )
+    return polish, polish.stalled >= _PATIENCE
+
+
+def _nonsmooth_change(problem: Problem, start: jax.Array, end: jax.Array) -> jax.Array:
+    return jnp.sum(problem.nonsmooth(end) - problem.nonsmooth(start))  # term by term, to keep the digits
+
+
+def _slope(problem: Problem, start: jax.Array, end: jax.Array, gradient: jax.Array) -> jax.Array:
+    return jnp.vdot(gradient, end - start) + _nonsmooth_change(problem, start, end)
+
+
+def _two_loop(polish: Polish, state: State, gradient: jax.Array, free, first_guess) -> jax.Array:
+    """Nocedal's recursion over the free weights, around the metric's own step."""
+    count = _loops.largest(jnp.minimum(polish.pairs, _MEMORY))
+
+    def pair(age: jax.Array | int) -> tuple[jax.Array, jax.Array, jax.Array]:
+        index = (polish.pairs - 1 - age) % _MEMORY
+        move, change = free * polish.moves[index], polish.changes[index]
+        curvature = jnp.vdot(move, change)
+        usable = (age < polish.pairs) & (curvature > jnp.finfo(curvature.dtype).tiny)
+        return move, change, jnp.where(usable, 1 / curvature, 0)
+
+    def strip(age: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (rest, shares), (move, change, inverse) = carry, pair(age)
+        share = inverse * jnp.vdot(move, rest)
+        return rest - share * free * change, shares.at[age].set(share)
+
+    def restore(turn: jax.Array, direction: jax.Array) -> jax.Array:
+        move, change, inverse = pair(count - 1 - turn)
+        return direction - (shares[count - 1 - turn] + inverse * jnp.vdot(free * change, direction)) * move
+
+    rest, shares = jax.lax.fori_loop(0, count, strip, (gradient, jnp.zeros(_MEMORY, gradient.dtype)))
+    _, change, inverse = pair(0)
+    stiffness = inverse * jnp.vdot(change, state.metric.solve(change))
+    return jax.lax.fori_loop(0, count, restore, first_guess(rest, jnp.where(stiffness > 0, 1 / stiffness, 1)))
+
+
+def onto_face(problem: Problem, state: State, direction: jax.Array) -> jax.Array:
+    """The direction, cut short for each weight that it would carry past a kink or a bound."""
+    if state.subgradient is None:
+        return direction
+    moved, _ = proximal.diagonal_step(
+        problem, state.weights + direction, -state.subgradient, state.metric.scale**2
+    )
+    return moved - state.weights

@@ -1,0 +1,260 @@
+"""SAGA on a growing sample: `init`, `step`, and the loop that runs stages."""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from dynajax import _loops, _random, schedules
+from dynajax._engine import metric, polish, proximal, review, survey, table
+from dynajax._engine import plan as plans
+from dynajax._engine.plan import Plan
+from dynajax._engine.state import VERSION, Accuracy, Goal, Stage, State, Status
+from dynajax._problems.base import Problem
+
+DEFAULT_TOL = 1e-6
+_PROX_ITERATIONS = 4
+TUNE = dict(k=1.0, c=1.0)
+
+
+class Info(NamedTuple):
+    """What one `Solver.step` did.
+
+    Attributes:
+        start: Its batch was the problem's rows from this position on, unless it used all rows.
+        sample_size: The number of rows that it drew from.
+        passes: The work of the run so far.
+    """
+
+    start: jax.Array
+    sample_size: jax.Array
+    passes: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Solver:
+    """Static settings, and pure functions of a problem and a state. See `dynasaga`."""
+
+    schedule: schedules.Schedule
+    batch_size: int | None = None
+    step_size: float | Callable[[jax.Array], ArrayLike] | None = None
+    precondition: bool = True
+    platform: str | None = None
+    reshuffle: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.schedule, schedules.Schedule):
+            raise ValueError(f"schedule must come from dynajax.schedules, got {self.schedule!r}")
+        size, step = self.batch_size, self.step_size
+        if size is not None and not (isinstance(size, numbers.Integral) and size >= 1):
+            raise ValueError(f"batch_size must be a whole number >= 1, got {size!r}")
+        if not (step is None or callable(step) or (isinstance(step, numbers.Real) and 0 < step < np.inf)):
+            raise ValueError(
+                f"step_size must be a positive number or a function of the sample size, got {step!r}"
+            )
+        if self.platform not in (None, *plans.PLATFORMS):
+            raise ValueError(
+                f"platform must be one of {list(plans.PLATFORMS)} or None, got {self.platform!r}"
+            )
+
+    def init(self, problem: Problem, key: jax.Array) -> State:
+        """The state before the first step."""
+        return _init(self, problem.anonymous(), key)
+
+    def step(self, problem: Problem, state: State) -> tuple[State, Info]:
+        """One step, with any review that is due. Once the status is final it changes nothing.
+
+        A step is one batch, until a solver with default settings finishes on the true gradient.
+        """
+        return _step(self, problem.anonymous(), state)
+
+    def plan(self, problem: Problem) -> Plan:
+        """The static sizes of a run on this problem."""
+        return plans.make(problem, self.schedule, self.batch_size, self.reshuffle, self.platform)
+
+    def advance(self, problem: Problem, state: State, goal: Goal, pause: jax.Array) -> State:
+        """Run until the status is final, or `State.work` reaches ``pause``."""
+        plan = self.plan(problem)
+
+        def turn(state: State) -> State:
+            count = jnp.minimum(state.stage.end - state.step, jnp.minimum(pause, goal.budget) - state.work)
+            state = self.run_stage(problem, plan, state, jnp.where(state.measuring, 0, count))
+            return review.review(problem, plan, self.policy, state, goal, self.mean_gradient)
+
+        with jax.default_matmul_precision("highest"):
+            state = jax.lax.while_loop(
+                lambda state: (state.status == Status.RUNNING.value) & (state.work < pause), turn, state
+            )
+        size = jnp.where(state.measuring, plan.num_batches, plan.sampler.size(state.stage.start, state.step))
+        return state._replace(sample_size=jnp.minimum(size * plan.batch_size, problem.num_rows))
+
+    # `dynajax.paper` overrides the members from here on.
+
+    @property
+    def policy(self) -> review.Policy:
+        """What the review may change."""
+        return review.Policy(self.precondition, adaptive=self.step_size is None)
+
+    def first_stage(self, problem: Problem, plan: Plan) -> Stage:
+        """A stage of no steps, whose review prepares the first real one."""
+        zero, dtype = jnp.int32(0), problem.initial.dtype
+        return Stage(
+            zero, jnp.int32(plan.start), jnp.ones((), dtype), zero, problem.initial, jnp.array(jnp.inf, dtype)
+        )
+
+    def empty_table(self, problem: Problem, plan: Plan) -> Any:
+        """The memory of past gradients."""
+        entry = jax.eval_shape(lambda whole: whole.batch(0, plan.batch_size).entries(whole.initial), problem)
+        return table.empty(plan.num_batches, entry, problem.initial)
+
+    def mean_gradient(self, state: State) -> tuple[jax.Array, jax.Array]:
+        """A free estimate of the losses' gradient, and whether it covers all rows."""
+        return table.mean(state.table), state.table.count == len(state.table.seen)
+
+    def step_length(self, problem: Problem, plan: Plan, stage: Stage, size: jax.Array) -> ArrayLike:
+        """The step size at a sample of ``size`` batches.
+
+        In the metric the Hessian is the identity, so one batch more moves the optimum by its
+        gradient over ``size``. That step is also stable when one batch holds a direction's whole
+        curvature.
+        """
+        if callable(self.step_size):
+            return self.step_size(jnp.minimum(size * plan.batch_size, problem.num_rows))
+        if self.step_size is not None:
+            return self.step_size
+        convexity = 1 if self.precondition else problem.least_l2
+        scale = 0.5 ** stage.failures.astype(stage.smoothness.dtype)
+        if not self.precondition:
+            return scale / (3 * stage.smoothness + convexity * size)
+        return scale / (TUNE["k"] * stage.smoothness + size.astype(scale.dtype) / TUNE["c"])
+
+    def run_stage(self, problem: Problem, plan: Plan, state: State, count: jax.Array) -> State:
+        """Take ``count`` SAGA steps."""
+        draw = functools.partial(plan.sampler.draw, state.seed, state.stage.start)
+        rows_per_batch = problem.num_rows / plan.num_batches
+
+        def saga_step(step: jax.Array, live: jax.Array, carry: tuple) -> tuple:
+            weights, subgradient, memory, slot = carry
+            batch = problem.batch(slot.index, plan.batch_size)
+            gradient, memory = table.visit(
+                memory,
+                slot,
+                batch.entries(weights),
+                lambda entries: batch.spread(entries) / rows_per_batch,
+                live,
+            )
+            gradient += problem.l2 * weights
+            size = plan.sampler.size(state.stage.start, step)
+            length = jnp.asarray(self.step_length(problem, plan, state.stage, size), weights.dtype)
+            if self.precondition:
+                moved = proximal.step(
+                    problem, state.metric, weights, gradient, length, subgradient, _PROX_ITERATIONS
+                )
+            else:
+                moved = problem.plain_step(weights, gradient, length), subgradient
+            return (
+                *_loops.select(live, moved, (weights, subgradient)),
+                memory,
+                table.read(memory, draw(step + 1)),
+            )
+
+        carry = state.weights, state.subgradient, state.table, table.read(state.table, draw(state.step))
+        weights, subgradient, memory, _ = _loops.repeat(saga_step, carry, state.step, count, plan.scan_length)
+        return state._replace(
+            weights=weights,
+            subgradient=subgradient,
+            table=memory,
+            step=state.step + count,
+            work=state.work + count,
+        )
+
+
+def dynasaga(
+    schedule: schedules.Schedule | None = None,
+    batch_size: int | None = None,
+    step_size: float | Callable[[jax.Array], ArrayLike] | None = None,
+    precondition: bool = True,
+    platform: str | None = None,
+) -> Solver:
+    r"""SAGA on a sample that starts small and grows.
+
+    Each step visits a batch :math:`i` of the sample, whose last gradient was :math:`\alpha_i`:
+
+    .. math:: w \leftarrow w - \eta P (\nabla f_i(w) - \alpha_i + \bar\alpha).
+
+    With the defaults, :math:`P` inverts the Hessian of an importance sample, a stage that goes wrong
+    is undone, and quasi-Newton steps on the true gradient finish the run. Given a ``step_size`` or
+    ``precondition=False``, every step is a SAGA step.
+
+    Args:
+        schedule: How the sample grows; `dynajax.schedules.alternating` by default.
+        batch_size: Rows per step. By default it follows from the data's shape.
+        step_size: :math:`\eta`, as a number or a function of the sample size in rows. By default it
+            follows from the curvature.
+        precondition: With ``False``, :math:`P` is the identity.
+        platform: ``"cpu"`` or ``"gpu"``, the device to size the steps for. It moves no data.
+
+    References:
+        Daneshmand, Lucchi and Hofmann, Starting Small: Learning with Adaptive Sample Sizes, ICML 2016.
+    """
+    return Solver(
+        schedule=schedules.alternating() if schedule is None else schedule,
+        batch_size=batch_size,
+        step_size=step_size,
+        precondition=precondition,
+        platform=platform,
+    )
+
+
+def saga(
+    batch_size: int | None = None,
+    step_size: float | Callable[[jax.Array], ArrayLike] | None = None,
+    precondition: bool = True,
+    platform: str | None = None,
+) -> Solver:
+    """SAGA on all rows from the first step: `dynasaga` with a constant schedule."""
+    return dynasaga(schedules.constant(), batch_size, step_size, precondition, platform)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init(solver: Solver, problem: Problem, key: jax.Array) -> State:
+    plan, weights = solver.plan(problem), problem.initial
+    seed, initial, zero = jax.random.bits(key, dtype=jnp.uint32), problem.initial_value(), jnp.int32(0)
+    unknown = jnp.array(jnp.inf, weights.dtype)
+    state = State(
+        weights=weights,
+        table=solver.empty_table(problem, plan),
+        sample_size=jnp.int32(min(plan.start * plan.batch_size, problem.num_rows)),
+        step=zero,
+        work=zero,
+        status=jnp.int32(Status.RUNNING.value),
+        seed=seed,
+        measuring=jnp.asarray(False),
+        subgradient=None if problem.smooth else jnp.zeros_like(weights),
+        accuracy=Accuracy(unknown, initial, initial, jnp.zeros_like(initial), jnp.ones_like(initial)),
+        stage=solver.first_stage(problem, plan),
+        metric=metric.identity(weights, plan.rank, seed),
+        survey=survey.empty(problem, plan),
+        polish=polish.empty(weights) if solver.policy.polishes else None,
+        origin=None,
+        version=jnp.int32(VERSION),
+    )
+    return state.ending(~problem.valid | ~jnp.isfinite(initial), Status.INVALID_INPUT)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step(solver: Solver, problem: Problem, state: State) -> tuple[State, Info]:
+    plan, dtype = solver.plan(problem), state.weights.dtype
+    goal = Goal(jnp.array(DEFAULT_TOL, dtype), jnp.asarray(False), jnp.int32(_random.MAX_SIZE))
+    start, sample_size = (
+        plan.sampler.draw(state.seed, state.stage.start, state.step) * plan.batch_size,
+        state.sample_size,
+    )
+    state = solver.advance(problem, state, goal, state.work + 1)
+    return state, Info(start, sample_size, state.work.astype(dtype) / plan.num_batches)

@@ -1,0 +1,162 @@
+"""The solver's state: a pytree of plain arrays."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dynajax._engine.metric import Metric
+from dynajax._engine.survey import Survey
+
+VERSION = 1
+
+# An estimated gap must be this far inside its bound, since the estimate rests on a sample.
+_MARGIN = 0.5
+# A perfect fit has no objective to be relative to, so it counts as this share of the initial one.
+_LEAST_OBJECTIVE = 1e-4
+
+
+class Status(enum.IntEnum):
+    """How a run ended."""
+
+    RUNNING = 0
+    CONVERGED = 1
+    OUT_OF_BUDGET = 2
+    DIVERGED = 3
+    PRECISION_LIMIT = 4
+    INVALID_INPUT = 5
+
+
+class Goal(NamedTuple):
+    """When to stop. All of it is traced, so that no choice recompiles.
+
+    Attributes:
+        tol: The gap to reach, as a share of the objective.
+        statistical: Whether to stop at statistical accuracy instead.
+        budget: The most `State.work` to spend.
+    """
+
+    tol: jax.Array
+    statistical: jax.Array
+    budget: jax.Array
+
+    @property
+    def wanted(self) -> jax.Array:
+        """Whether anything but the budget ends the run."""
+        return (self.tol > 0) | self.statistical
+
+
+class Stage(NamedTuple):
+    """The steps between two reviews.
+
+    Attributes:
+        end: The step count at which the stage ends.
+        start: The fewest batches in the sample.
+        smoothness: The curvature that the step size allows for.
+        failures: How many stages were undone. Each halves the step.
+        anchor: The weights to go back to.
+        estimate: The gap by the table's mean at the last review.
+    """
+
+    end: jax.Array
+    start: jax.Array
+    smoothness: jax.Array
+    failures: jax.Array
+    anchor: jax.Array
+    estimate: jax.Array
+
+
+class Polish(NamedTuple):
+    """Quasi-Newton steps on the true gradient, which finish a run.
+
+    Attributes:
+        value: The objective at the weights; infinite until it is measured.
+        gradient: The gradient of its smooth part.
+        direction: The step to try next, of which `length` is the share.
+        moves: The last changes of the weights, in a ring of which `pairs` have been written.
+        changes: The changes of the gradient that went with them.
+        count: How many points have been tried.
+        best: The objective and the gap when either last improved, `stalled` tries ago.
+    """
+
+    value: jax.Array
+    gradient: jax.Array
+    direction: jax.Array
+    length: jax.Array
+    moves: jax.Array
+    changes: jax.Array
+    pairs: jax.Array
+    count: jax.Array
+    best: jax.Array
+    stalled: jax.Array
+
+
+class Accuracy(NamedTuple):
+    """What is known of the distance to the optimum.
+
+    Attributes:
+        gap: The latest estimate of the objective less its minimum.
+        objective: The latest estimate of the objective.
+        initial: The objective at the problem's initial weights.
+        noise: The gap that an exact fit to a random half of the rows would leave.
+        optimism: The factor by which the last certificate exceeded the estimate that prompted it.
+    """
+
+    gap: jax.Array
+    objective: jax.Array
+    initial: jax.Array
+    noise: jax.Array
+    optimism: jax.Array
+
+    def target(self, goal: Goal, attains_zero: bool) -> jax.Array:
+        """The gap at which to stop; negative if none will do."""
+        size = jnp.abs(self.objective)
+        if attains_zero:
+            size += _LEAST_OBJECTIVE * jnp.abs(self.initial)
+        possible = goal.wanted & (attains_zero | (size > jnp.finfo(size.dtype).eps ** 2 * self.initial))
+        # With no minimiser the gap is the whole objective, which can be below the noise.
+        noise = jnp.where(
+            goal.statistical, self.noise if attains_zero else jnp.minimum(self.noise, size / 2), 0
+        )
+        return jnp.where(possible, _MARGIN * jnp.maximum(goal.tol * size, noise), -1)
+
+
+class State(NamedTuple):
+    """Everything that a run carries.
+
+    Attributes:
+        weights: The iterate, in the problem's units. ``problem.params(weights)`` gives yours.
+        table: The remembered gradients.
+        sample_size: The number of rows that steps now draw from.
+        step: The number of stochastic steps so far.
+        work: Gradient evaluations so far, in batches.
+        status: A `Status`.
+        seed: Random bits taken from the key.
+        measuring: Whether the next unit of work is a full gradient and not a stochastic step.
+        subgradient: The non-smooth penalty's subgradient at the weights, if there is a penalty.
+        origin: What identifies the problem, for `solve` to resume.
+        version: The version of this layout.
+    """
+
+    weights: jax.Array
+    table: Any
+    sample_size: jax.Array
+    step: jax.Array
+    work: jax.Array
+    status: jax.Array
+    seed: jax.Array
+    measuring: jax.Array
+    subgradient: jax.Array | None
+    accuracy: Accuracy
+    stage: Stage
+    metric: Metric
+    survey: Survey | None
+    polish: Polish | None
+    origin: Any
+    version: jax.Array
+
+    def ending(self, condition: jax.Array, status: Status) -> "State":
+        """The state with the given status if the condition holds and it had none."""
+        ends = condition & (self.status == Status.RUNNING.value)
+        return self._replace(status=jnp.where(ends, jnp.int32(status.value), self.status))

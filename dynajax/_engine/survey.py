@@ -1,0 +1,90 @@
+"""An importance sample of the rows, for the Hessian.
+
+A uniform sample misses the few rows of high leverage that heavy-tailed columns have, and a step
+that ignores their curvature diverges. So each row is scored by its leverage just before it joins
+the run, and is sampled in proportion: the rows that matter most are always in.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dynajax import _loops, _random
+from dynajax._engine import tiles
+from dynajax._engine.metric import Metric
+from dynajax._engine.plan import Plan
+from dynajax._problems import inputs
+from dynajax._problems.base import Problem
+
+_SKETCH_WIDTH = 7
+_LEAST_SCORE = 0.5  # where a typical row scores one
+_HEADROOM = 32  # a score is capped at this many times what would make a row certain among typical ones
+_GROUP = 64  # rows per leaf of the search for a draw
+
+
+class Survey(NamedTuple):
+    """Each row's score, zero until it is surveyed, and how many tiles from the sample's first are."""
+
+    scores: jax.Array
+    tiles: jax.Array
+
+
+def empty(problem: Problem, plan: Plan) -> Survey | None:
+    """A survey of no rows, or ``None`` if every sample holds all rows."""
+    if plan.sample_rows == problem.num_rows:
+        return None
+    padded = -(-problem.num_rows // _GROUP) * _GROUP
+    return Survey(jnp.zeros(padded, problem.initial.dtype), jnp.int32(0))
+
+
+def extend(
+    survey: Survey,
+    problem: Problem,
+    plan: Plan,
+    weights: jax.Array,
+    metric: Metric,
+    batches: tuple[jax.Array, jax.Array],
+    seed: jax.Array,
+) -> Survey:
+    """Score the rows of a run of batches, given by its first and its length, that have no score yet."""
+    sketch, cap = metric.sketch(seed, _SKETCH_WIDTH), _HEADROOM * problem.num_rows / plan.sample_rows
+
+    def score(tile: Problem) -> jax.Array:
+        leverage = tile.leverage(weights, sketch)
+        typical = inputs.geometric_mean(leverage[: inputs.PROBE_ROWS], jnp)
+        return (
+            jnp.where(leverage > 0, jnp.fmin(leverage / typical, cap), cap * jnp.isnan(leverage))
+            + _LEAST_SCORE
+        )
+
+    first, length = (number * plan.batch_size for number in batches)
+    # One tile more, for a run that wraps around the short last tile.
+    needed = jnp.minimum((first % plan.tile + length - 1) // plan.tile + 2, tiles.count(problem, plan.tile))
+    number = _loops.largest(needed - survey.tiles)
+    scores = tiles.fill(problem, plan.tile, score, survey.scores, first // plan.tile + survey.tiles, number)
+    return Survey(scores, jnp.maximum(needed, survey.tiles))
+
+
+def draw(survey: Survey | None, problem: Problem, size: int, seed: jax.Array) -> tuple[Problem, jax.Array]:
+    """A sample whose sums estimate means over the surveyed rows, and the rows that each stands for.
+
+    Systematic sampling lays the rows' chances end to end and takes one row per unit of length, so no
+    row comes twice and one with a chance of one is certain.
+    """
+    if survey is None or size == problem.num_rows:
+        return problem.reweighted(1 / problem.num_rows), jnp.ones(problem.num_rows, problem.initial.dtype)
+    scores = survey.scores.reshape(-1, _GROUP)
+    certain = jnp.maximum(scores.sum() / size, _LEAST_SCORE)
+    ends = jnp.cumsum(jnp.minimum(scores, certain).sum(1))
+    offset = (_random.below(seed, 0, 1024).astype(scores.dtype) + 0.5) / 1024
+    marks = (jnp.arange(size, dtype=scores.dtype) + offset) * certain
+    group = jnp.minimum(jnp.searchsorted(ends, marks), len(ends) - 1)
+    chances = jnp.minimum(scores[group], certain)
+    to_end = chances @ jnp.tri(_GROUP, dtype=scores.dtype)  # from each row's start to its group's end
+    member = jnp.maximum(jnp.sum(to_end > (ends[group] - marks)[:, None], 1) - 1, 0)
+    indices = jnp.minimum(group * _GROUP + member, problem.num_rows - 1)
+    stands_for = jnp.where(
+        marks < ends[-1], certain / jnp.clip(survey.scores[indices], _LEAST_SCORE, certain), 0
+    )
+    return problem.take(indices, stands_for / stands_for.sum()), stands_for
