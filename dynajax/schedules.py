@@ -6,9 +6,10 @@ When the table ends, the sample is the whole data set.
 """
 
 import abc
+import collections
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,8 +40,8 @@ class Schedule(abc.ABC):
     visit_new: bool = False
 
     def __post_init__(self) -> None:
-        if self.start is not None and self.start < 1:
-            raise ValueError(f"start must be at least 1, got {self.start}")
+        if self.start is not None:
+            object.__setattr__(self, "start", _whole("start", self.start))
 
     @abc.abstractmethod
     def table(self, num_batches: int, batch_size: int = 1) -> tuple[Run, ...]:
@@ -79,18 +80,19 @@ def from_table(table: Iterable[tuple[int, ...]], visit_new: bool = False) -> Sch
         >>> from_table([(100, 200), (101, 2), (102, 2)]).table(1000)
         (Run(size=100, steps=200, sizes=1), Run(size=101, steps=2, sizes=2))
     """
-    runs: list[Run] = []
-    reached = 0
+    runs, reached = [], 0
     for entry in table:
-        run = Run(*map(int, entry))
-        if run != Run(*entry) or run.size <= reached or run.steps < 0 or run.sizes < 1:
-            raise ValueError(f"table needs whole, growing sizes and whole steps >= 0, got {entry}")
-        if runs and run.size == runs[-1].size + runs[-1].sizes and run.steps == runs[-1].steps:
-            runs[-1] = runs[-1]._replace(sizes=runs[-1].sizes + run.sizes)
-        elif run.steps:
-            runs.append(run)
+        if not isinstance(entry, Iterable) or len(entry := tuple(entry)) not in (2, 3):
+            raise ValueError(f"table needs (size, steps) pairs or Run triples, got {entry!r}")
+        size, steps, sizes = Run(*entry)
+        run = Run(
+            _whole("table sizes must grow, so the next", size, least=reached + 1),
+            _whole("table steps", steps, least=0),
+            _whole("table run lengths", sizes),
+        )
+        runs.append(run)
         reached = run.size + run.sizes - 1
-    return _Table(tuple(runs), start=1, visit_new=visit_new)
+    return _Table(_merged(runs), start=1, visit_new=visit_new)
 
 
 def total_steps(table: tuple[Run, ...]) -> int:
@@ -113,6 +115,24 @@ def locate(table: tuple[Run, ...], num_batches: int, step: ArrayLike) -> tuple[j
     return jnp.where(listed, first + grown, num_batches), listed & (repeats == 0)
 
 
+def _whole(name: str, value: Any, least: int = 1) -> int:
+    number = np.asarray(value)
+    if number.ndim or number.dtype.kind not in "iuf" or not least <= number < np.inf or number % 1:
+        raise ValueError(f"{name} must be a whole number >= {least}, got {value!r}")
+    return int(number)
+
+
+def _merged(runs: Iterable[Run]) -> tuple[Run, ...]:
+    """The same table, without empty runs and with equal neighbours joined."""
+    table: list[Run] = []
+    for run in runs:
+        if table and run.size == table[-1].size + table[-1].sizes and run.steps == table[-1].steps:
+            table[-1] = table[-1]._replace(sizes=table[-1].sizes + run.sizes)
+        elif run.steps:
+            table.append(run)
+    return tuple(table)
+
+
 def _run_at(begin: np.ndarray, step: jax.Array) -> jax.Array:
     return jnp.searchsorted(begin, step, side="right", method="scan_unrolled") - 1
 
@@ -123,11 +143,10 @@ class _Linear(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.steps_per_row < 1 or self.steps_per_row % 1:
-            raise ValueError(f"steps_per_row must be a whole number >= 1, got {self.steps_per_row}")
+        object.__setattr__(self, "steps_per_row", _whole("steps_per_row", self.steps_per_row))
 
     def table(self, num_batches: int, batch_size: int = 1) -> tuple[Run, ...]:
-        return (Run(1, int(self.steps_per_row), num_batches),)
+        return (Run(1, self.steps_per_row, num_batches),)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,13 +161,15 @@ class _Table(Schedule):
     runs: tuple[Run, ...]
 
     def table(self, num_batches: int, batch_size: int = 1) -> tuple[Run, ...]:
-        runs, listed, taken = [], 0, 0
-        for run in self.runs:
-            first, last = (-(-size // batch_size) for size in (run.size, run.size + run.sizes - 1))
-            # Steps lost to rounding carry over, so that many short runs keep their total.
-            listed += run.steps * run.sizes
-            sizes = last - first + 1
-            if steps := round((listed / batch_size - taken) / sizes):
-                runs.append(Run(first, max(steps, 1), sizes))
-                taken += runs[-1].steps * sizes
-        return tuple(runs)
+        counts: collections.Counter[tuple[int, int]] = collections.Counter()
+        left = batch_size // 2  # row steps not yet taken; they carry over, so the total is only rounded once
+        for size, steps, sizes in self.runs:
+            while sizes:
+                # A run falls into at most three parts: the rest of a batch, whole batches, and a remainder.
+                before, within = divmod(size - 1, batch_size)
+                batches = 1 if within else max(sizes // batch_size, 1)
+                rows = min(sizes, batches * batch_size - within)
+                taken, left = divmod(left + steps * rows, batch_size)
+                counts[before + 1, batches] += taken // batches
+                size, sizes = size + rows, sizes - rows
+        return _merged(Run(size, steps, sizes) for (size, sizes), steps in counts.items())

@@ -52,13 +52,28 @@ def test_from_table_merges_equal_neighbours():
     assert table == (Run(3, 2, 7), Run(11, 2))
 
 
-@pytest.mark.parametrize("batch_size", [2, 7, 16])
-def test_batches_divide_sizes_and_steps(batch_size):
-    pairs = [(size, 2 + size % 2) for size in range(1, 200)]
-    sizes = sizes_of(schedules.from_table(pairs).table(200, batch_size))
-    assert sizes == sorted(sizes)
-    assert sizes[-1] <= np.ceil(199 / batch_size)
-    assert len(sizes) == pytest.approx(sum(steps for _, steps in pairs) / batch_size, abs=1)
+@pytest.mark.parametrize("batch_size", [2, 7, 16, 500])
+@pytest.mark.parametrize(
+    "runs",
+    [
+        [Run(size, 2 + size % 2) for size in range(1, 200)],
+        [Run(10, 23), Run(11, 2, 90), Run(101, 1, 3), Run(150, 5, 50)],
+        [Run(*pair) for pair in random_pairs(1)],
+    ],
+)
+def test_batches_divide_sizes_and_steps(runs, batch_size):
+    table = schedules.from_table(runs).table(200, batch_size)
+    batches = [-(-size // batch_size) for size in sizes_of(runs)]
+    # A step on a batch stands for batch_size steps on rows, and takes the size of the middle one.
+    assert sizes_of(table) == batches[(batch_size - 1) // 2 :: batch_size]
+    firsts = [size for size, first in unroll(table) if first]
+    assert firsts == sorted(set(firsts))
+
+
+def test_batches_keep_a_long_run_short():
+    table = schedules.from_table([Run(5, 2, 10**9)]).table(10**7, 100)
+    assert len(table) <= 3
+    assert schedules.total_steps(table) == 2 * 10**7
 
 
 @pytest.mark.parametrize(
@@ -90,7 +105,16 @@ def test_locate_reaches_a_billion_rows():
     ("cause", "call"),
     [
         ("start", lambda: schedules.doubling(start=0)),
+        ("start", lambda: schedules.linear(start=2.5)),
+        ("start", lambda: schedules.linear(start=np.inf)),
+        ("start", lambda: schedules.linear(start="3")),
         ("steps_per_row", lambda: schedules.linear(steps_per_row=0)),
+        ("steps_per_row", lambda: schedules.linear(steps_per_row=np.inf)),
+        ("table", lambda: schedules.from_table([(2, np.inf)])),
+        ("table", lambda: schedules.from_table([(np.nan, 1)])),
+        ("table", lambda: schedules.from_table([(2,)])),
+        ("table", lambda: schedules.from_table([(2, 1, 1, 1)])),
+        ("table", lambda: schedules.from_table([2, 1])),
         ("steps_per_row", lambda: schedules.alternating(steps_per_row=1.5)),
         ("table", lambda: schedules.from_table([(0, 1)])),
         ("table", lambda: schedules.from_table([(2, -1)])),
