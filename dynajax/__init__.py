@@ -1,6 +1,6 @@
 """Fit convex models to a lot of data with DynaSAGA: SAGA on a sample that starts small and grows."""
 
-from dynajax import losses, penalties, schedules, theory
+from dynajax import losses, optax, paper, penalties, schedules, theory
 from dynajax._engine.solver import Info, Solver, dynasaga, saga
 from dynajax._engine.state import State, Status
 from dynajax._problems.base import Problem
@@ -22,6 +22,8 @@ __all__ = [
     "dynasaga",
     "linear_model",
     "losses",
+    "optax",
+    "paper",
     "penalties",
     "saga",
     "schedules",

@@ -165,7 +165,9 @@ class Solver:
             )
 
         carry = state.weights, state.subgradient, state.table, table.read(state.table, draw(state.step))
-        weights, subgradient, memory, _ = _loops.repeat(saga_step, carry, state.step, count, plan.scan_length)
+        weights, subgradient, memory, _ = _loops.repeat(
+            saga_step, carry, state.step, count, plan.scan_length, tiny=plan.batch_size == 1
+        )
         return state._replace(
             weights=weights,
             subgradient=subgradient,
@@ -226,11 +228,11 @@ def saga(
 def _init(solver: Solver, problem: Problem, key: jax.Array) -> State:
     plan, weights = solver.plan(problem), problem.initial
     seed, initial, zero = jax.random.bits(key, dtype=jnp.uint32), problem.initial_value(), jnp.int32(0)
-    unknown = jnp.array(jnp.inf, weights.dtype)
+    unknown, stage = jnp.array(jnp.inf, weights.dtype), solver.first_stage(problem, plan)
     state = State(
         weights=weights,
         table=solver.empty_table(problem, plan),
-        sample_size=jnp.int32(min(plan.start * plan.batch_size, problem.num_rows)),
+        sample_size=jnp.minimum(plan.sampler.size(stage.start, 0) * plan.batch_size, problem.num_rows),
         step=zero,
         work=zero,
         status=jnp.int32(Status.RUNNING.value),
@@ -238,7 +240,7 @@ def _init(solver: Solver, problem: Problem, key: jax.Array) -> State:
         measuring=jnp.asarray(False),
         subgradient=None if problem.smooth else jnp.zeros_like(weights),
         accuracy=Accuracy(unknown, initial, initial, jnp.zeros_like(initial), jnp.ones_like(initial)),
-        stage=solver.first_stage(problem, plan),
+        stage=stage,
         metric=metric.identity(weights, plan.rank, seed),
         survey=survey.empty(problem, plan),
         polish=polish.empty(weights) if solver.policy.polishes else None,
