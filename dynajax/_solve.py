@@ -4,7 +4,7 @@ import functools
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from dynajax import _random
+from dynajax._engine import resume
 from dynajax._engine.solver import DEFAULT_TOL, Solver, dynasaga
 from dynajax._engine.state import Goal, State, Status
 from dynajax._problems import inputs
@@ -78,7 +79,7 @@ def solve(
     key: jax.Array | None = None,
     tol: float | jax.Array | Literal["statistical"] = DEFAULT_TOL,
     max_passes: float | jax.Array | None = None,
-    state: State | None = None,
+    state: State | Mapping[str, Any] | None = None,
     params: Any = None,
     record: Callable[[Any], Any] | None = None,
     record_every: float = 0.25,
@@ -97,9 +98,10 @@ def solve(
             at the gap that an exact fit to a random half of the rows would leave. Zero spends the
             whole budget.
         max_passes: This call's budget, in gradient evaluations per row; 1000 unless given.
-        state: An earlier result's state, to carry on from. The problem may have other penalties, and
-            more rows at its end. The state is left intact.
-        params: Parameters to start from, in place of a state.
+        state: An earlier result's state or its stored `State.arrays`, which is left intact. On the same
+            problem the run carries on exactly. With more rows at the end, or other penalties, weights or
+            settings, it starts from the state's parameters.
+        params: Parameters to start from, in place of a state. All rows are used from the first step.
         record: A function of the parameters, whose values go into ``result.history``.
         record_every: The passes between two records.
         progress: Whether to show a progress bar in an eager call.
@@ -120,7 +122,7 @@ def solve(
     goal = _goal(tol, max_passes, per_pass, problem.initial.dtype)
     if not 0 < record_every < math.inf:
         raise ValueError(f"record_every must be a positive number of passes, got {record_every}")
-    state = solver.init(problem, key)
+    state = _start(solver, problem, key, goal, state, params)
     interval = record_every * per_pass
 
     if any(map(inputs.traced, jax.tree.leaves((state, goal)))):
@@ -135,6 +137,36 @@ def solve(
         message = f"not converged after {result.passes:.4g} passes, with a gap of about {result.gap:.1e}"
         warnings.warn(f"{message}: {_ADVICE[status]}.", ConvergenceWarning, stacklevel=2)
     return result
+
+
+def _start(solver: Solver, problem: Problem, key: jax.Array, goal: Goal, stored: Any, params: Any) -> State:
+    fresh = solver.init(problem, key)
+    if stored is None and params is None:
+        return fresh
+    if stored is None:
+        params, checks = jax.tree.map(jnp.asarray, problem.checked(params)), inputs.Checks()
+        for leaf in jax.tree.leaves(params):
+            checks.finite("params", leaf)
+        return _warm_start(solver, problem, fresh, params)
+    if params is not None:
+        raise ValueError("pass state or params, not both")
+    old, whole = resume.fitted(stored, fresh)
+    for leaf in jax.tree.leaves(old.params):
+        inputs.Checks().finite("state", leaf)
+    state = _carry_on(solver, problem, fresh, old, whole, goal)
+    inputs.Checks().require(state.status == fresh.status, resume.FOREIGN)
+    return state
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _warm_start(solver: Solver, problem: Problem, fresh: State, params: Any) -> State:
+    return resume.warm_start(problem, solver.plan(problem), fresh, params)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _carry_on(solver: Solver, problem: Problem, fresh: State, old: State, whole: bool, goal: Goal) -> State:
+    state = resume.carry_on(problem, solver.plan(problem), fresh, old, whole, goal)
+    return jax.tree.map(jnp.copy, state)  # the run overwrites its buffers, so none may be the caller's
 
 
 def _goal(tol: Any, max_passes: Any, per_pass: int, dtype: Any) -> Goal:
@@ -161,11 +193,10 @@ def _advance(solver: Solver, problem: Problem, state: State, goal: Goal, pause: 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _result(solver: Solver, problem: Problem, state: State) -> Result:
-    passes = state.work.astype(state.weights.dtype) / solver.plan(problem).num_batches
+    passes = solver.plan(problem).passes(state.work, state.weights.dtype)
     converged = state.status == Status.CONVERGED.value
-    return Result(
-        problem.params(state.weights), converged, state.status, state.accuracy.gap, passes, None, None
-    )
+    params = jax.tree.map(jnp.copy, state.params)
+    return Result(params, converged, state.status, state.accuracy.gap, passes, None, None)
 
 
 def _snapshot(solver: Solver, problem: Problem, state: State, record: Callable) -> History:

@@ -44,7 +44,7 @@ def certify(
     Returns:
         The gap, and Newton's step.
     """
-    weights, seed = state.weights, _random.scramble(state.seed, state.work)
+    weights, seed = state.weights, state.review_seed
     sample, _ = survey.draw(state.survey, problem, plan.check_rows, seed)
     residual, free, slack = _residual(problem, state, gradient)
     ridge = problem.l2 + _RIDGE * jnp.finfo(weights.dtype).eps * state.metric.per_row / problem.num_rows

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import jax
+from jax.typing import DTypeLike
 
 from dynajax import _random, schedules
 from dynajax._engine.sampler import Sampler
@@ -64,6 +65,11 @@ class Plan:
     @property
     def num_batches(self) -> int:
         return self.sampler.num_batches
+
+    def passes(self, work: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """Work in passes, exact where they are whole."""
+        whole, rest = (part.astype(dtype) for part in divmod(work, self.num_batches))
+        return whole + rest / self.num_batches
 
 
 def make(

@@ -71,7 +71,7 @@ def _next_end(plan: Plan, step: jax.Array) -> jax.Array:
 
 def _refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Goal) -> State:
     """Sample the rows that the next stage will use, undo a bad stage, and fit the metric."""
-    seed = _random.scramble(state.seed, state.work)
+    seed = state.review_seed
     size = plan.sampler.size(state.stage.start, _next_end(plan, state.step) - 1)
     size = jnp.where(state.measuring, plan.num_batches, size)
     if state.survey is not None:
@@ -146,7 +146,8 @@ def _close_stage(
     gradient, covered = mean_gradient(state)
     complete = state.step >= max(1, plan.sampler.length)
     estimate = certificate.estimate(problem, state, gradient + problem.l2 * state.weights) * accuracy.optimism
-    estimate = jnp.where(complete & (policy.precondition | policy.adaptive | goal.wanted), estimate, jnp.inf)
+    known = covered if policy.polishes else (policy.precondition | policy.adaptive | goal.wanted)
+    estimate = jnp.where(complete & known, estimate, jnp.inf)
     target = accuracy.target(goal, problem.attains_zero)
 
     trusted = goal.statistical & covered & plan.exact_metric

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dynajax import _loops, _random, schedules
-from dynajax._engine import metric, polish, proximal, review, survey, table
+from dynajax._engine import metric, polish, proximal, resume, review, survey, table
 from dynajax._engine import plan as plans
 from dynajax._engine.plan import Plan
 from dynajax._engine.state import VERSION, Accuracy, Goal, Stage, State, Status
@@ -92,7 +92,10 @@ class Solver:
                 lambda state: (state.status == Status.RUNNING.value) & (state.work < pause), turn, state
             )
         size = jnp.where(state.measuring, plan.num_batches, plan.sampler.size(state.stage.start, state.step))
-        return state._replace(sample_size=jnp.minimum(size * plan.batch_size, problem.num_rows))
+        sample_size = jnp.minimum(size * plan.batch_size, problem.num_rows) * problem.num_shards
+        state = state._replace(params=problem.params(state.weights), sample_size=sample_size)
+        overflowed = ~jnp.isfinite(state.weights).all() & (state.status == Status.OUT_OF_BUDGET.value)
+        return state._replace(status=jnp.where(overflowed, jnp.int32(Status.DIVERGED.value), state.status))
 
     # `dynajax.paper` overrides the members from here on.
 
@@ -103,9 +106,14 @@ class Solver:
 
     def first_stage(self, problem: Problem, plan: Plan) -> Stage:
         """A stage of no steps, whose review prepares the first real one."""
-        zero, dtype = jnp.int32(0), problem.initial.dtype
         return Stage(
-            zero, jnp.int32(plan.start), jnp.ones((), dtype), zero, problem.initial, jnp.array(jnp.inf, dtype)
+            end=jnp.int32(0),
+            start=jnp.int32(plan.start),
+            smoothness=jnp.ones((), problem.initial.dtype),
+            failures=jnp.int32(0),
+            anchor=problem.initial,
+            trail=problem.initial,
+            estimate=jnp.array(jnp.inf, problem.initial.dtype),
         )
 
     def empty_table(self, problem: Problem, plan: Plan) -> Any:
@@ -230,6 +238,7 @@ def _init(solver: Solver, problem: Problem, key: jax.Array) -> State:
     seed, initial, zero = jax.random.bits(key, dtype=jnp.uint32), problem.initial_value(), jnp.int32(0)
     unknown, stage = jnp.array(jnp.inf, weights.dtype), solver.first_stage(problem, plan)
     state = State(
+        params=problem.params(weights),
         weights=weights,
         table=solver.empty_table(problem, plan),
         sample_size=jnp.minimum(plan.sampler.size(stage.start, 0) * plan.batch_size, problem.num_rows),
@@ -244,7 +253,7 @@ def _init(solver: Solver, problem: Problem, key: jax.Array) -> State:
         metric=metric.identity(weights, plan.rank, seed),
         survey=survey.empty(problem, plan),
         polish=polish.empty(weights) if solver.policy.polishes else None,
-        origin=None,
+        origin=resume.origin(problem, initial),
         version=jnp.int32(VERSION),
     )
     return state.ending(~problem.valid | ~jnp.isfinite(initial), Status.INVALID_INPUT)
@@ -259,4 +268,4 @@ def _step(solver: Solver, problem: Problem, state: State) -> tuple[State, Info]:
         state.sample_size,
     )
     state = solver.advance(problem, state, goal, state.work + 1)
-    return state, Info(start, sample_size, state.work.astype(dtype) / plan.num_batches)
+    return state, Info(start, sample_size, plan.passes(state.work, dtype))

@@ -1,11 +1,13 @@
 """The solver's state: a pytree of plain arrays."""
 
 import enum
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from dynajax import _random
 from dynajax._engine.metric import Metric
 from dynajax._engine.survey import Survey
 
@@ -56,6 +58,7 @@ class Stage(NamedTuple):
         smoothness: The curvature that the step size allows for.
         failures: How many stages were undone. Each halves the step.
         anchor: The weights to go back to.
+        trail: The mean of the weights at which the table's gradients were taken.
         estimate: The gap by the table's mean at the last review.
     """
 
@@ -64,6 +67,7 @@ class Stage(NamedTuple):
     smoothness: jax.Array
     failures: jax.Array
     anchor: jax.Array
+    trail: jax.Array
     estimate: jax.Array
 
 
@@ -122,11 +126,26 @@ class Accuracy(NamedTuple):
         return jnp.where(possible, _MARGIN * jnp.maximum(goal.tol * size, noise), -1)
 
 
+class Origin(NamedTuple):
+    """What identifies the problem that a state belongs to.
+
+    Attributes:
+        num_rows: Its number of rows.
+        signatures: Numbers that some of those rows give.
+        objective: Numbers that change with its targets, row weights, penalties and units.
+    """
+
+    num_rows: jax.Array
+    signatures: jax.Array
+    objective: jax.Array
+
+
 class State(NamedTuple):
     """Everything that a run carries.
 
     Attributes:
-        weights: The iterate, in the problem's units. ``problem.params(weights)`` gives yours.
+        params: The current parameters.
+        weights: The same in the problem's own units.
         table: The remembered gradients.
         sample_size: The number of rows that steps now draw from.
         step: The number of stochastic steps so far.
@@ -135,10 +154,10 @@ class State(NamedTuple):
         seed: Random bits taken from the key.
         measuring: Whether the next unit of work is a full gradient and not a stochastic step.
         subgradient: The non-smooth penalty's subgradient at the weights, if there is a penalty.
-        origin: What identifies the problem, for `solve` to resume.
         version: The version of this layout.
     """
 
+    params: Any
     weights: jax.Array
     table: Any
     sample_size: jax.Array
@@ -153,10 +172,25 @@ class State(NamedTuple):
     metric: Metric
     survey: Survey | None
     polish: Polish | None
-    origin: Any
+    origin: Origin
     version: jax.Array
+
+    def arrays(self) -> dict[str, jax.Array]:
+        """The state as named arrays, for ``np.savez`` or orbax. `solve` takes them back as ``state``."""
+        return named_arrays(self)
+
+    @property
+    def review_seed(self) -> jax.Array:
+        """Random bits that differ from one review to the next, wherever a run was paused."""
+        return _random.scramble(self.seed, self.step + (0 if self.polish is None else self.polish.count))
 
     def ending(self, condition: jax.Array, status: Status) -> "State":
         """The state with the given status if the condition holds and it had none."""
         ends = condition & (self.status == Status.RUNNING.value)
         return self._replace(status=jnp.where(ends, jnp.int32(status.value), self.status))
+
+
+def named_arrays(tree: Any) -> dict[str, Any]:
+    """The leaves of a state, or of any mapping that it was stored as, by their dotted paths."""
+    leaves = jax.tree.leaves_with_path(dict(tree) if isinstance(tree, Mapping) else tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
