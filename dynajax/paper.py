@@ -26,6 +26,7 @@ from dynajax import _loops, _random, losses, schedules
 from dynajax._engine import tiles
 from dynajax._engine.plan import Plan
 from dynajax._engine.review import Policy
+from dynajax._engine.sampler import Sampler
 from dynajax._engine.solver import Solver
 from dynajax._engine.state import Stage, State
 from dynajax._problems import inputs
@@ -78,7 +79,7 @@ def dynasaga(
 
 
 def saga(
-    *, step_size: float | None = None, smoothness: float | None = None, convexity: float | None = None
+    *, step_size: StepSize | None = None, smoothness: float | None = None, convexity: float | None = None
 ) -> Solver:
     r"""SAGA on all rows from the first step.
 
@@ -190,8 +191,22 @@ class _Method(Solver):
         return stage.smoothness / self.mu(problem)
 
 
+class _OwnOrder(Sampler):
+    """Admits the rows in an order of the seed's own, so that runs with different keys are independent.
+
+    The engine's samples are stretches of one order, whose luck no mean over keys can remove.
+    """
+
+    def draw(self, seed: jax.Array, start: ArrayLike, step: jax.Array) -> jax.Array:
+        return _random.permute(_random.scramble(~seed, 1), super().draw(seed, start, step), self.num_batches)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Saga(_Method):
+    def plan(self, problem: Problem) -> Plan:
+        plan = super().plan(problem)
+        return dataclasses.replace(plan, sampler=_OwnOrder(**vars(plan.sampler)))
+
     @property
     def needs_convexity(self) -> bool:
         return self.schedule.start is None and self.schedule != schedules.constant()
