@@ -27,6 +27,12 @@ __all__ = [
 ]
 
 _START_BATCHES = 8
+_HOLDING_BACK = (
+    optax.ApplyIfFiniteState,
+    optax.ConditionallyMaskState,
+    optax.ConditionallyTransformState,
+    optax.MultiStepsState,
+)
 
 
 class ScaleBySagaState(NamedTuple):
@@ -132,9 +138,9 @@ def scale_by_dynasaga(
     def init(params: optax.Params) -> ScaleByDynaSagaState:
         memory, step = _empty_table(batches.sampler.num_batches, params), jnp.int32(0)
         seed = jax.random.bits(jax.random.key(0) if key is None else key, dtype=jnp.uint32)
-        batch = batches.draw(seed, step)
+        batch, indices = _draw(batches, seed, step)
         slot, settings = table.read(memory, batch), jnp.asarray(batches.encode())
-        return ScaleByDynaSagaState(memory, jnp.int32(0), step, seed, slot, batches.samples(batch), settings)
+        return ScaleByDynaSagaState(memory, jnp.int32(0), step, seed, slot, indices, settings)
 
     def update(
         updates: optax.Updates, state: ScaleByDynaSagaState, params: optax.Params | None = None, **_: Any
@@ -143,13 +149,13 @@ def scale_by_dynasaga(
         gradient = jax.tree.map(functools.partial(batches.mean, state.slot.index), gradients)
         finite = _finite(gradient, ())
         estimate, memory = table.visit(state.table, state.slot, gradient, lambda entry: entry, finite)
-        batch = batches.draw(state.seed, state.step + 1)
+        batch, indices = _draw(batches, state.seed, state.step + 1)
         return optax.tree.cast_like(estimate, updates), state._replace(
             table=memory,
-            skipped=state.skipped + ~finite,
+            skipped=state.skipped + (~finite).astype(jnp.int32),
             step=state.step + 1,
             slot=table.read(memory, batch),
-            indices=batches.samples(batch),
+            indices=indices,
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -234,7 +240,15 @@ def next_indices(state: Any) -> jax.Array:
 
 
 def upcoming_indices(state: Any, num_steps: int) -> np.ndarray:
-    """`next_indices` for each of the next ``num_steps`` updates, stacked, for a loader outside `jax.jit`."""
+    """`next_indices` for each of the next ``num_steps`` updates, stacked, for a loader outside `jax.jit`.
+
+    Raises:
+        ValueError: Inside a wrapper that holds updates back, where a loader would run ahead of the table.
+    """
+    for wrapper in _instances(_HOLDING_BACK, state):
+        if _instances(ScaleByDynaSagaState, wrapper):
+            name = type(wrapper).__name__
+            raise ValueError(f"under a {name}, not every step reaches dynasaga; call next_indices at each")
     state = _find(state)
     steps = state.step + jnp.arange(_size("num_steps", num_steps), dtype=jnp.int32)
     return np.asarray(_upcoming(_Batches.decode(np.asarray(state.settings)), state.seed, steps))
@@ -275,9 +289,6 @@ class _Batches:
     def shape(self) -> tuple[int, ...]:
         return (self.batch_size,) if self.batch_size else ()
 
-    def draw(self, seed: jax.Array, step: jax.Array) -> jax.Array:
-        return self.sampler.draw(seed, self.start, step)
-
     def samples(self, batch: jax.Array) -> jax.Array:
         return source_of(self._positions(batch) if self.batch_size else batch, self.num_samples)
 
@@ -295,9 +306,15 @@ class _Batches:
         return first + jnp.arange(self.batch_size, dtype=jnp.int32)
 
 
+@functools.partial(jax.jit, static_argnums=0)  # or an eager init would compile dozens of operations
+def _draw(batches: _Batches, seed: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+    batch = batches.sampler.draw(seed, batches.start, step)
+    return batch, batches.samples(batch)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _upcoming(batches: _Batches, seed: jax.Array, steps: jax.Array) -> jax.Array:
-    return jax.vmap(lambda step: batches.samples(batches.draw(seed, step)))(steps)
+    return jax.vmap(lambda step: _draw(batches, seed, step)[1])(steps)
 
 
 def _size(name: str, value: Any) -> int:
@@ -308,7 +325,7 @@ def _size(name: str, value: Any) -> int:
     return int(value)
 
 
-def _instances(kind: type, tree: Any) -> list[Any]:
+def _instances(kind: type | tuple[type, ...], tree: Any) -> list[Any]:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
