@@ -32,6 +32,7 @@ _HOLDING_BACK = (
     optax.ConditionallyMaskState,
     optax.ConditionallyTransformState,
     optax.MultiStepsState,
+    optax.contrib.SAMState,
 )
 
 

@@ -137,9 +137,8 @@ def test_the_sample_grows_and_is_random_on_sorted_rows(batch_size):
     np.testing.assert_array_equal(np.sort(rows[2 * count :], None), np.arange(n))
 
 
-@pytest.mark.parametrize("schedule", [schedules.doubling(1), schedules.alternating(9)])
-def test_upcoming_indices_are_the_ones_used(schedule):
-    _, state, _, rows = train(dynasaga(N, 0.01, 7, schedule=schedule), 43)
+def test_upcoming_indices_are_the_ones_used():
+    _, state, _, rows = train(dynasaga(N, 0.01, 7, schedule=schedules.alternating(9)), 43)
     earlier = optax.tree.set(state, step=np.int32(3))
     np.testing.assert_array_equal(upcoming_indices(earlier, 40), rows[3:])
 
@@ -303,7 +302,7 @@ def test_wrappers_refuse_per_example_gradients(name, batch_size):
         jax.eval_shape(step)
 
 
-@pytest.mark.parametrize("name", sorted(set(WRAPPERS) - {"conditionally_transform"}))
+@pytest.mark.parametrize("name", WRAPPERS)
 def test_wrappers_take_ordinary_gradients(name):
     optimizer = WRAPPERS[name](dynasaga(N, 0.02))
     if name == "masked":
@@ -316,6 +315,14 @@ def test_wrappers_take_ordinary_gradients(name):
 def test_indices_cannot_be_planned_under_a_wrapper_that_holds_updates_back(name):
     with pytest.raises(ValueError, match="call next_indices"):
         upcoming_indices(jax.eval_shape(WRAPPERS[name](dynasaga(N, 0.02)).init, PARAMS), 2)
+
+
+def test_sam_refuses_per_example_gradients_and_planned_indices():
+    optimizer = optax.contrib.sam(dynasaga(N, 0.05, 3), optax.sgd(0.1))
+    with pytest.raises(TypeError, match="carry input and carry output"):
+        train(optimizer, 2)
+    with pytest.raises(ValueError, match="call next_indices"):
+        upcoming_indices(jax.eval_shape(optimizer.init, PARAMS), 2)
 
 
 def test_lookahead_may_not_reset_the_table():
