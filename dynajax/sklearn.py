@@ -15,7 +15,7 @@ from dynajax import losses
 
 try:
     from sklearn import exceptions
-    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
     from sklearn.utils import Tags, check_array, check_random_state, compute_class_weight
     from sklearn.utils.metaestimators import available_if
     from sklearn.utils.multiclass import check_classification_targets
@@ -31,9 +31,9 @@ _LEAST_ROWS = 256
 _COLUMN_STEP = 32
 
 _ADVICE = {
-    dynajax.Status.OUT_OF_BUDGET: "raise max_passes or l2",
+    dynajax.Status.OUT_OF_BUDGET: "the budget ran out; raise max_passes",
     dynajax.Status.DIVERGED: "the objective overflowed",
-    dynajax.Status.PRECISION_LIMIT: "rounding stops further progress; raise tol or l2, or pass X as float64",
+    dynajax.Status.PRECISION_LIMIT: "rounding stops further progress; raise tol, or widen a float32 X",
 }
 
 
@@ -94,6 +94,7 @@ class _Estimator(BaseEstimator):
         settings.update(sample_weight=weights, intercept=self.fit_intercept)
         starts = self._starts(len(targets), outputs, num_columns, extra)
         seed = check_random_state(self.random_state).randint(2**31 - 1)
+        goal: dict[str, Any] = {} if self.tol is None else {"tol": self.tol}
 
         fits = []
         with _precision(X.dtype), warnings.catch_warnings():
@@ -105,7 +106,7 @@ class _Estimator(BaseEstimator):
                     max_passes=self.max_passes,
                     params=start,
                     progress=bool(self.verbose),
-                    **({} if self.tol is None else {"tol": self.tol}),
+                    **goal,
                 )
                 fits.append(jax.device_get((*result.params, result.passes, result.gap, result.status)))
         coefs, intercepts, passes, gaps, statuses = zip(*fits, strict=True)
@@ -126,7 +127,8 @@ class _Estimator(BaseEstimator):
         self.passes_, self.gap_, self.converged_ = passes, gap, not missed
         if missed and (self.tol != 0 or dynajax.Status.DIVERGED in missed):
             message = f"not converged after {passes:.4g} passes, with a gap of about {gap:.1e}"
-            warnings.warn(f"{message}: {_ADVICE[missed[0]]}.", ConvergenceWarning, stacklevel=4)
+            hint = " Classes that can be separated need a penalty." if is_classifier(self) else ""
+            warnings.warn(f"{message}: {_ADVICE[missed[0]]}.{hint}", ConvergenceWarning, stacklevel=4)
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "coef_")
