@@ -28,7 +28,7 @@ from dynajax._engine.plan import Plan
 from dynajax._engine.review import Policy
 from dynajax._engine.sampler import Sampler
 from dynajax._engine.solver import Solver
-from dynajax._engine.state import Stage, State
+from dynajax._engine.state import Goal, Stage, State, Status
 from dynajax._problems import inputs
 from dynajax._problems.base import Problem
 from dynajax._problems.linear import LinearModel
@@ -61,7 +61,7 @@ def dynasaga(
     Args:
         schedule: ``"alternating"`` visits each row as it joins, and ``"linear"`` draws every row
             uniformly. Any `dynajax.schedules.Schedule` will do; its ``start`` replaces :math:`\kappa`.
-        step_size: A number or a function of the sample size :math:`m`; :math:`0.3 / (L + \mu m)` unless given.
+        step_size: A number or a function of the sample size :math:`m`; by default :math:`0.3 / (L + \mu m)`.
         smoothness: :math:`L`.
         convexity: :math:`\mu`.
 
@@ -168,6 +168,24 @@ class _Method(Solver):
         if self.needs_convexity:
             checks.require(self.mu(problem) > 0, "this method needs l2 > 0 on every column, or convexity=")
         return super().init(dataclasses.replace(problem, valid=problem.valid & checks.valid), key)
+
+    def advance(self, problem: Problem, state: State, goal: Goal, pause: jax.Array) -> State:
+        wanted = goal.wanted
+        if inputs.traced(wanted) or wanted:
+            return super().advance(problem, state, goal, pause)
+        # Known to spend the whole budget, the run can leave out the reviews, which are most of the program.
+        plan, count = self.plan(problem), jnp.minimum(pause, goal.budget) - state.work
+        with jax.default_matmul_precision("highest"):
+            count = jnp.where(state.status == Status.RUNNING.value, jnp.maximum(count, 0), 0)
+            state = self.run_stage(problem, plan, state, count)
+        state = state._replace(
+            params=problem.params(state.weights),
+            sample_size=plan.sampler.size(state.stage.start, state.step) * problem.num_shards,
+            stage=state.stage._replace(end=state.step),
+            accuracy=state.accuracy._replace(gap=jnp.full_like(state.accuracy.gap, jnp.inf)),
+        )
+        state = state.ending(~jnp.isfinite(state.weights).all(), Status.DIVERGED)
+        return state.ending(state.work >= goal.budget, Status.OUT_OF_BUDGET)
 
     @property
     def policy(self) -> Policy:
