@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from dynajax import _random
 from dynajax._engine import proximal, survey, tiles
+from dynajax._engine.metric import Metric
 from dynajax._engine.plan import Plan
 from dynajax._engine.state import State
 from dynajax._problems.base import Problem
@@ -26,14 +27,8 @@ class _Solve(NamedTuple):
     count: jax.Array
 
 
-def estimate(problem: Problem, state: State, gradient: jax.Array) -> jax.Array:
-    """The gap if the metric were the Hessian."""
-    residual, free, slack = _residual(problem, state, gradient)
-    return jnp.vdot(residual, free * state.metric.solve(residual)) / 2 + slack
-
-
 def certify(
-    problem: Problem, plan: Plan, state: State, gradient: jax.Array, target: jax.Array
+    problem: Problem, plan: Plan, state: State, gradient: jax.Array, newton: proximal.Point, target: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The gap by Newton's decrement, from the true gradient and a sample's true Hessian.
 
@@ -46,8 +41,8 @@ def certify(
     """
     weights, seed = state.weights, state.review_seed
     sample, _ = survey.draw(state.survey, problem, plan.check_rows, seed)
-    residual, free, slack = _residual(problem, state, gradient)
-    ridge = problem.l2 + _RIDGE * jnp.finfo(weights.dtype).eps * state.metric.per_row / problem.num_rows
+    residual, free, slack = _residual(problem, state, gradient, newton)
+    diagonal = ridge(problem, state.metric)
     # What is left in the metric's norm says little about directions where the metric is far too stiff.
     tolerance = target * (1e-4 if plan.exact_metric else 2e-2)
 
@@ -60,7 +55,7 @@ def certify(
 
         def iterate(old: _Solve) -> _Solve:
             image = tiles.total(rows, plan.tile, lambda tile: tile.hessian(weights)(old.direction))
-            image = free * (image + ridge * old.direction)
+            image = free * (image + diagonal * old.direction)
             length = old.remaining / jnp.abs(jnp.vdot(old.direction, image))
             residual = old.residual - length * image
             steepest = precondition(residual)
@@ -104,6 +99,11 @@ def certify(
     return jax.lax.while_loop(again, attempt, start)[2:]
 
 
+def ridge(problem: Problem, metric: Metric) -> jax.Array:
+    """The problem's ridge, and enough more that the Hessian has an inverse."""
+    return problem.l2 + _RIDGE * jnp.finfo(metric.per_row.dtype).eps * metric.per_row / problem.num_rows
+
+
 def rounding_gap(problem: Problem, state: State) -> jax.Array:
     """What handing the parameters over in the user's units adds to the gap."""
     return jnp.mean((problem.rounding(state.weights) / state.metric.scale).sum(0) ** 2) / 2
@@ -117,27 +117,29 @@ def noise(
     That fit's gradient on all rows is the mean of the rows' gradients with random signs.
     """
     draws = min(8, -(-_NOISE_DIMENSIONS // state.weights.size))
-    signs = _random.signs(seed + problem.shard.astype(seed.dtype), (draws, sample.num_rows), stands_for.dtype)
+    signs = _random.signs(_random.scramble(seed, problem.shard), (draws, sample.num_rows), stands_for.dtype)
     factors = jnp.where(stands_for > 0, signs * jax.lax.rsqrt(stands_for), 0)
-    gradients = jax.vmap(lambda factor: sample.reweighted(factor).gradient(state.weights))(factors)
-    free = 1 if state.subgradient is None else _residual(problem, state, -state.subgradient)[1]
-    return (
-        jax.vmap(lambda gradient: jnp.vdot(free * gradient, state.metric.solve(free * gradient)))(
-            gradients
-        ).mean()
-        / 2
-    )
+
+    def gap(factor: jax.Array) -> jax.Array:
+        gradient = sample.reweighted(factor).gradient(state.weights)
+        if state.subgradient is not None:
+            gradient -= state.subgradient
+        return proximal.newton(problem, state.metric, state.point, gradient)[1]
+
+    return jax.vmap(gap)(factors).mean()
 
 
-def _residual(problem: Problem, state: State, gradient: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The gradient over the weights that are free to move, which those are, and the others' gap."""
-    if problem.smooth:
+def _residual(
+    problem: Problem, state: State, gradient: jax.Array, newton: proximal.Point
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The gradient over the weights that may move, which those are, and the rest of the gap.
+
+    Any subgradient of the penalty splits a bound on the gap in two: the decrement of the gradient plus
+    that subgradient, and the penalty's excess over its tangent. That of Newton's point is near the best.
+    """
+    if newton.subgradient is None:
         return gradient, jnp.ones((), gradient.dtype), jnp.zeros((), gradient.dtype)
-    weights, reach = state.weights, state.metric.scale**2
-    moved, subgradient = proximal.diagonal_step(problem, weights, gradient, reach)
-    free = proximal.free_weights(problem, weights, gradient, reach).astype(weights.dtype)
-    pinned = weights + (1 - free) * (moved - weights)
-    slack = jnp.vdot(gradient, weights - pinned) + jnp.sum(
-        problem.nonsmooth(weights) - problem.nonsmooth(pinned)
-    )
-    return free * (gradient + subgradient), free, jnp.abs(slack)
+    free = proximal.free_weights(problem, newton.weights, -newton.subgradient, state.metric.scale**2)
+    free = jnp.where(newton.weights == state.weights, free, 1)
+    excess = proximal.slope(problem, newton.weights, state.weights, -newton.subgradient)
+    return free * (gradient + newton.subgradient), free, jnp.abs(excess)

@@ -26,7 +26,7 @@ class Metric(NamedTuple):
     basis: jax.Array | None
     output_basis: jax.Array | None
     eigenvalues: jax.Array | None  # (rank,) or (rank, outputs)
-    per_row: jax.Array  # the curvature that a typical row gives a column
+    per_row: jax.Array  # the curvature that a typical row gives each column
 
     def solve(self, gradient: jax.Array, shift: ArrayLike = 0.0) -> jax.Array:
         """Multiply by the inverse, after adding a multiple of the diagonal."""
@@ -59,10 +59,10 @@ def identity(weights: jax.Array, rank: int, seed: jax.Array) -> Metric:
     (columns, *outputs), dtype = weights.shape, weights.dtype
     scale = jnp.ones((columns, *[1] * len(outputs)), dtype)
     if rank == 0:
-        return Metric(scale, None, None, None, jnp.ones((), dtype))
+        return Metric(scale, None, None, None, scale)
     basis = jnp.eye(rank, dtype=dtype) if rank == columns else _random.signs(seed, (columns, rank), dtype)
     output_basis = jnp.eye(*outputs, dtype=dtype) if outputs else None
-    return Metric(scale, basis, output_basis, jnp.ones((rank, *outputs), dtype), jnp.ones((), dtype))
+    return Metric(scale, basis, output_basis, jnp.ones((rank, *outputs), dtype), scale)
 
 
 def fit(
@@ -76,8 +76,10 @@ def fit(
     curvature, limits = sample.curvature(weights, seed), jnp.finfo(weights.dtype)
     ridge = sample.l2.ravel() + extra_rows * curvature.per_row
     scale = jax.lax.rsqrt(jnp.maximum(jnp.abs(curvature.diagonal) + ridge, limits.tiny**0.5))
+    shape = previous.scale.shape
+    fitted = previous._replace(scale=scale.reshape(shape), per_row=curvature.per_row.reshape(shape))
     if previous.basis is None:
-        return previous._replace(scale=scale.reshape(previous.scale.shape), per_row=curvature.per_row)
+        return fitted
     ridge *= scale**2
     if previous.basis.shape[1] == len(scale):
         eigenvalues, basis = jnp.linalg.eigh(scale[:, None] * curvature.matrix() * scale + jnp.diag(ridge))
@@ -94,7 +96,7 @@ def fit(
         eigenvalues = jax.nn.relu(eigenvalues[:, None] - from_ridge) * factors + from_ridge
     eigenvalues = jnp.abs(eigenvalues)
     eigenvalues = jnp.maximum(eigenvalues, _LEAST_EIGENVALUE * limits.eps * jnp.maximum(eigenvalues.max(), 1))
-    return Metric(scale.reshape(previous.scale.shape), basis, output_basis, eigenvalues, curvature.per_row)
+    return fitted._replace(basis=basis, output_basis=output_basis, eigenvalues=eigenvalues)
 
 
 def smoothness(

@@ -81,7 +81,8 @@ def make(
 ) -> Plan:
     """Choose every static size."""
     device = PLATFORMS[platform or ("cpu" if jax.default_backend() == "cpu" else "gpu")]
-    num_rows, columns, size = problem.num_rows, len(problem.initial), problem.initial.size
+    num_rows = problem.num_rows // (1 if problem.shards is None else problem.shards.size)
+    columns, size = len(problem.initial), problem.initial.size
     outputs, dense_metric = size // columns, columns <= MAX_DENSE_METRIC
     rank = columns if dense_metric else 0 if problem.sparse else _LOW_RANK
     # A step's work on the weights should not outweigh its work on the rows.

@@ -4,11 +4,15 @@ Once the sample is complete and the noise is gone, a full pass buys more as one 
 than as many small ones. With its line search it also converges where stochastic steps have failed.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from dynajax import _loops
 from dynajax._engine import proximal
+from dynajax._engine.metric import Metric
 from dynajax._engine.state import Polish, State
 from dynajax._problems.base import Problem
 
@@ -16,7 +20,6 @@ _MEMORY = 10
 _PATIENCE = 40  # tries without progress that mean rounding has the last word
 _SUFFICIENT = 1e-4
 _VALUE_NOISE = 16  # in roundings
-_PROX_ITERATIONS = 200
 
 
 def empty(weights: jax.Array) -> Polish:
@@ -47,13 +50,16 @@ def judge(
     """Move to the trial point or shorten the step, and say whether the weights moved."""
     point, eps = trial(polish, state.weights), jnp.finfo(value.dtype).eps
     move, change = point - state.weights, value - polish.value
-    before, after = (_slope(problem, state.weights, point, end) for end in (polish.gradient, gradient))
+    before, after = (
+        proximal.slope(problem, state.weights, point, end) for end in (polish.gradient, gradient)
+    )
     size = jnp.abs(value)
     # Near the optimum values differ by less than their rounding, but slopes are still accurate.
     better = (
         (change < jnp.minimum(_SUFFICIENT * before, -_VALUE_NOISE * eps * size))
         | ((change <= _VALUE_NOISE * eps * size) & (after <= -0.8 * before))
         | ((change <= eps**0.5 * size) & (after <= 0))
+        | (polish.length == 0)
     )
     accepted = better & jnp.isfinite(value) & jnp.isfinite(gradient).all()
 
@@ -76,40 +82,38 @@ def judge(
     return state._replace(weights=jnp.where(accepted, point, state.weights), polish=polish), accepted
 
 
-def propose(problem: Problem, state: State, polish: Polish) -> tuple[State, jax.Array]:
-    """Choose the next direction, and estimate the gap by the decrease that it promises."""
+def propose(
+    problem: Problem, state: State, polish: Polish, newton: proximal.Point, least: jax.Array
+) -> tuple[State, jax.Array]:
+    """Choose the next direction, and estimate the gap by the decrease that it promises.
+
+    ``newton`` is where the metric's own step lands, and ``least`` what that promises.
+    """
     weights, metric = state.weights, state.metric
 
-    def metric_step(gradient: jax.Array, length: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        iterations = (
-            _PROX_ITERATIONS * len(metric.scale if metric.basis is None else metric.basis.T) // len(weights)
-        )
-        return proximal.step(
-            problem, metric, weights, gradient, length, state.subgradient, iterations + 8, True
-        )
+    def metric_step(gradient: jax.Array, length: ArrayLike) -> jax.Array:
+        return proximal.step(problem, metric, state.point, gradient, length).weights - weights
 
     if problem.smooth:
         direction = _two_loop(
-            polish, state, polish.gradient, 1.0, lambda q, length: -length * metric.solve(q)
+            polish, metric, polish.gradient, 1.0, lambda rest, length: -length * metric.solve(rest)
         )
-        point, subgradient = weights + direction, None
+        promise = -jnp.vdot(polish.gradient, direction) / 2
     else:
         # The quasi-Newton model holds on the face where the plain step lands, so the step stays there.
-        plain, subgradient = metric_step(polish.gradient, jnp.ones((), weights.dtype))
+        plain, subgradient = newton
         assert subgradient is not None
-        reach = metric.scale**2
-        free = proximal.free_weights(problem, plain, -subgradient, reach).astype(weights.dtype)
+        state = state._replace(subgradient=subgradient)
+        free = proximal.free_weights(problem, plain, -subgradient, metric.scale**2)
         residual = polish.gradient + subgradient
         direction = _two_loop(
-            polish, state, residual, free, lambda q, length: metric_step(q - subgradient, length)[0] - weights
+            polish, metric, residual, free, lambda rest, length: metric_step(rest - subgradient, length)
         )
-        point = proximal.diagonal_step(problem, weights + direction, -subgradient, reach)[0]
-        slopes = [_slope(problem, weights, end, polish.gradient) for end in (point, plain)]
-        point = jnp.where(slopes[0] < slopes[1] / 100, point, plain)
-        direction = point - weights
-    promise = -jnp.vdot(polish.gradient, direction) - _nonsmooth_change(problem, weights, point)
-    state = state._replace(polish=polish._replace(direction=direction), subgradient=subgradient)
-    return state, jnp.abs(promise) / 2
+        direction = onto_face(problem, state, direction)
+        promise = -proximal.slope(problem, weights, weights + direction, polish.gradient) / 2
+        direction = jnp.where(promise > least / 100, direction, plain - weights)
+        promise = jnp.where(promise > least / 100, promise, least)
+    return state._replace(polish=polish._replace(direction=direction)), jnp.abs(promise)
 
 
 def note_progress(polish: Polish, gap: jax.Array) -> tuple[Polish, jax.Array]:
@@ -123,15 +127,13 @@ def note_progress(polish: Polish, gap: jax.Array) -> tuple[Polish, jax.Array]:
     return polish, polish.stalled >= _PATIENCE
 
 
-def _nonsmooth_change(problem: Problem, start: jax.Array, end: jax.Array) -> jax.Array:
-    return jnp.sum(problem.nonsmooth(end) - problem.nonsmooth(start))  # term by term, to keep the digits
-
-
-def _slope(problem: Problem, start: jax.Array, end: jax.Array, gradient: jax.Array) -> jax.Array:
-    return jnp.vdot(gradient, end - start) + _nonsmooth_change(problem, start, end)
-
-
-def _two_loop(polish: Polish, state: State, gradient: jax.Array, free, first_guess) -> jax.Array:
+def _two_loop(
+    polish: Polish,
+    metric: Metric,
+    gradient: jax.Array,
+    free: ArrayLike,
+    first_guess: Callable[[jax.Array, jax.Array], jax.Array],
+) -> jax.Array:
     """Nocedal's recursion over the free weights, around the metric's own step."""
     count = _loops.largest(jnp.minimum(polish.pairs, _MEMORY))
 
@@ -153,7 +155,7 @@ def _two_loop(polish: Polish, state: State, gradient: jax.Array, free, first_gue
 
     rest, shares = jax.lax.fori_loop(0, count, strip, (gradient, jnp.zeros(_MEMORY, gradient.dtype)))
     _, change, inverse = pair(0)
-    stiffness = inverse * jnp.vdot(change, state.metric.solve(change))
+    stiffness = inverse * jnp.vdot(change, metric.solve(change))
     return jax.lax.fori_loop(0, count, restore, first_guess(rest, jnp.where(stiffness > 0, 1 / stiffness, 1)))
 
 

@@ -11,11 +11,20 @@ from dynajax._problems.base import Problem
 
 _RELAXATION = 1.6
 _RELATIVE_ERROR = 1e-3
+_MOST_ITERATIONS = 200
+
+
+class Point(NamedTuple):
+    """Weights, whose zeros are exact, and the non-smooth penalty's subgradient there if there is one."""
+
+    weights: jax.Array
+    subgradient: jax.Array | None
 
 
 class _Iterate(NamedTuple):
     weights: jax.Array
     subgradient: jax.Array
+    shift: jax.Array
     unsettled: jax.Array
     count: jax.Array
 
@@ -23,41 +32,58 @@ class _Iterate(NamedTuple):
 def step(
     problem: Problem,
     metric: Metric,
-    weights: jax.Array,
+    start: Point,
     gradient: jax.Array,
     length: ArrayLike,
-    subgradient: jax.Array | None,
-    iterations: int,
-    stop_early: bool = False,
-) -> tuple[jax.Array, jax.Array | None]:
+    iterations: int | None = None,
+) -> Point:
     """Minimise ``gradient . x + |x - weights|^2 / (2 length) + penalty(x)`` in the metric's norm.
 
     Where the metric couples columns there is no closed form, and ADMM finds the point, starting from
-    the last step's subgradient of the penalty.
-
-    Returns:
-        The new weights, whose zeros are exact, and the penalty's subgradient there.
+    the last step's subgradient. Unless ``iterations`` is given, it runs until it settles.
     """
-    if subgradient is None:
-        return weights - length * metric.solve(gradient), None
-    if metric.eigenvalues is None:
-        return diagonal_step(problem, weights, gradient, length * metric.scale**2)
-    shift = jnp.exp(jnp.log(metric.eigenvalues).mean()) / 2
-    reach = length * metric.scale**2 / shift
+    weights, values = start.weights, metric.eigenvalues
+    if start.subgradient is None:
+        return Point(weights - length * metric.solve(gradient), None)
+    if values is None:
+        return Point(*diagonal_step(problem, weights, gradient, length * metric.scale**2))
 
     def iterate(old: _Iterate) -> _Iterate:
-        move = old.weights - weights
-        free = length * metric.solve(move / reach - gradient - old.subgradient, shift)
+        move, reach = old.weights - weights, length * metric.scale**2 / old.shift
+        free = length * metric.solve(move / reach - gradient - old.subgradient, old.shift)
         relaxed = weights + _RELAXATION * free + (1 - _RELAXATION) * move
         new, subgradient = diagonal_step(problem, relaxed, -old.subgradient, reach)
-        error = jnp.sum(((new - weights - free) ** 2 + (new - old.weights) ** 2) / reach)
-        unsettled = error > _RELATIVE_ERROR**2 * jnp.sum((new - weights) ** 2 / reach)
-        return _Iterate(new, subgradient, unsettled, old.count + 1)
+        moves = jnp.stack([new - weights - free, new - old.weights, new - weights])
+        disagreement, change, size = jnp.sum((moves**2 / reach).reshape(len(moves), -1), 1)
+        # Any shift costs the same in the eigenbasis, and the best one keeps the two errors alike.
+        factor = jnp.fmin(jnp.fmax((disagreement / change) ** 0.25, 0.5), 2)
+        shift = jnp.clip(old.shift * factor, values.min(), values.max())
+        unsettled = disagreement + change > _RELATIVE_ERROR**2 * size
+        return _Iterate(new, subgradient, shift, unsettled, old.count + 1)
 
-    start = _Iterate(weights, subgradient, jnp.asarray(True), jnp.int32(0))
-    if stop_early:
-        return jax.lax.while_loop(lambda it: it.unsettled & (it.count < iterations), iterate, start)[:2]
-    return jax.lax.fori_loop(0, iterations, lambda _, it: iterate(it), start)[:2]
+    first = _Iterate(
+        weights, start.subgradient, jnp.exp(jnp.log(values).mean()) / 2, jnp.asarray(True), jnp.int32(0)
+    )
+    if iterations is not None:
+        return Point(*jax.lax.fori_loop(0, iterations, lambda _, it: iterate(it), first)[:2])
+    most = _MOST_ITERATIONS * len(values) // len(weights) + 8  # a low rank has less to settle
+    return Point(*jax.lax.while_loop(lambda it: it.unsettled & (it.count < most), iterate, first)[:2])
+
+
+def newton(problem: Problem, metric: Metric, start: Point, gradient: jax.Array) -> tuple[Point, jax.Array]:
+    """A whole `step`, and the gap that it would close if the metric were the Hessian."""
+    if start.subgradient is None:
+        move = metric.solve(gradient)
+        return Point(start.weights - move, None), jnp.vdot(gradient, move) / 2
+    end = step(problem, metric, start, gradient, 1.0)
+    curved = jnp.vdot(gradient + end.subgradient, end.weights - start.weights) / 2
+    return end, jnp.abs(slope(problem, start.weights, end.weights, gradient) - curved)
+
+
+def slope(problem: Problem, start: jax.Array, end: jax.Array, gradient: jax.Array) -> jax.Array:
+    """The objective's change from one point to another if its smooth part were linear."""
+    # Term by term, to keep the digits.
+    return jnp.vdot(gradient, end - start) + jnp.sum(problem.nonsmooth(end) - problem.nonsmooth(start))
 
 
 def diagonal_step(
@@ -70,6 +96,7 @@ def diagonal_step(
 
 
 def free_weights(problem: Problem, weights: jax.Array, gradient: jax.Array, reach: jax.Array) -> jax.Array:
-    """Which weights `diagonal_step` does not pin to a kink or a bound."""
+    """One for each weight that `diagonal_step` does not pin to a kink or a bound, else zero."""
     target = weights - reach * gradient
-    return jax.jvp(lambda point: problem.prox(point, reach), (target,), (jnp.ones_like(target),))[1] != 0
+    change = jax.jvp(lambda point: problem.prox(point, reach), (target,), (jnp.ones_like(target),))[1]
+    return (change != 0).astype(weights.dtype)

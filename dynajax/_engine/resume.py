@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dynajax import _loops, _random
+from dynajax._engine import polish
 from dynajax._engine.plan import Plan
 from dynajax._engine.state import VERSION, Goal, Origin, State, Status, named_arrays
 from dynajax._problems import inputs
@@ -46,13 +47,13 @@ def fitted(stored: Any, fresh: State) -> tuple[State, bool]:
     return jax.tree.unflatten(jax.tree.structure(fresh), leaves), whole
 
 
-def carry_on(problem: Problem, plan: Plan, fresh: State, old: State, whole: bool, goal: Goal) -> State:
+def carry_on(plan: Plan, whole: bool, problem: Problem, fresh: State, old: State, goal: Goal) -> State:
     """The old state if the problem is the same, and otherwise a warm start from its parameters."""
     signatures = _signatures(problem, old.origin.num_rows)
     tolerance = _SAME_ROWS * jnp.abs(signatures).max(0)
     belongs = (old.origin.num_rows <= problem.num_rows) & (old.version == VERSION)
     belongs &= jnp.all(jnp.abs(signatures - old.origin.signatures) <= tolerance)
-    state = warm_start(problem, plan, fresh, old.params)
+    state = warm_start(plan, problem, fresh, old.params)
     if whole:
         same = (old.origin.num_rows == problem.num_rows) & (old.step <= _random.MAX_SIZE // 2)
         same &= jnp.allclose(old.origin.objective, fresh.origin.objective, rtol=1e-6, atol=0)
@@ -60,7 +61,8 @@ def carry_on(problem: Problem, plan: Plan, fresh: State, old: State, whole: bool
         if old.polish is not None:
             # Only some rows were compared, so a verdict must not rest on a stored gradient.
             unmeasured = old.polish._replace(
-                value=fresh.polish.value,  # type: ignore[union-attr]
+                value=jnp.full_like(old.polish.value, jnp.inf),
+                length=jnp.ones_like(old.polish.length),
                 direction=jnp.zeros_like(old.weights),
                 stalled=jnp.int32(0),
             )
@@ -69,7 +71,7 @@ def carry_on(problem: Problem, plan: Plan, fresh: State, old: State, whole: bool
     return state.ending(~belongs, Status.INVALID_INPUT)
 
 
-def warm_start(problem: Problem, plan: Plan, fresh: State, params: Any) -> State:
+def warm_start(plan: Plan, problem: Problem, fresh: State, params: Any) -> State:
     """A state at the given parameters that uses all rows at once, since a small sample would lose them."""
     weights = problem.weights(params)
     step = jnp.int32(plan.sampler.length)
@@ -82,6 +84,22 @@ def warm_start(problem: Problem, plan: Plan, fresh: State, params: Any) -> State
         stage=fresh.stage._replace(end=step),
     )
     return state.ending(~jnp.isfinite(weights).all(), Status.INVALID_INPUT)
+
+
+def repenalise(old: Problem, new: Problem, plan: Plan, state: State) -> State:
+    """A finished run's state, set to go on under other penalties with all that it knows of the losses."""
+    state = state._replace(work=jnp.int32(0), status=jnp.int32(Status.RUNNING.value))
+    if state.polish is None:
+        return state
+    known, weights, ridge = state.polish, state.weights, new.l2 - old.l2
+    unknown = polish.empty(weights)
+    shifted = unknown._replace(
+        value=known.value + new.penalty_value(weights) - old.penalty_value(weights),
+        gradient=known.gradient + ridge * weights,
+        length=jnp.isinf(known.value).astype(weights.dtype),
+        count=jnp.int32(plan.refresh_every),  # which makes a new metric due
+    )
+    return state._replace(polish=shifted, measuring=jnp.asarray(True))
 
 
 def _signatures(problem: Problem, num_rows: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from dynajax import _random, schedules
@@ -17,7 +18,8 @@ class Sampler:
         table: The schedule, in batches.
         num_batches: The number of batches in all.
         visit_new: Whether the first step at each size visits the batch that it admits.
-        reshuffle: Whether each pass after the table visits every batch once, in a fresh order.
+        reshuffle: Whether batches take turns, so that no remembered gradient gets old: in order while the
+            sample grows, and in a fresh order each pass after that. If not, draws are independent.
     """
 
     table: tuple[schedules.Run, ...]
@@ -38,15 +40,27 @@ class Sampler:
         """The number of batches in the sample, which is at least ``start``."""
         return jnp.maximum(schedules.locate(self.table, self.num_batches, step)[0], start)
 
+    def sweep_start(self, step: jax.Array) -> jax.Array:
+        """The step at which the current sweep began. Sweeps double in length until the table ends."""
+        starts = np.array(
+            [self.length >> halvings for halvings in range(self.length.bit_length() + 1)], np.int32
+        )
+        passes = jnp.maximum(step - self.length, 0) // self.num_batches
+        return jnp.where(starts <= step, starts, 0).max() + passes * self.num_batches
+
     def draw(self, seed: jax.Array, start: ArrayLike, step: jax.Array) -> jax.Array:
         """The batch that a step visits."""
-        index = _random.below(seed, step, self.size(start, step))
-        if self.visit_new:
-            listed, admits = schedules.locate(self.table, self.num_batches, step)
-            index = jnp.where(admits, listed - 1, index)
+        listed, admits = schedules.locate(self.table, self.num_batches, step)
+        size = jnp.maximum(listed, start)
         if self.reshuffle:
-            turn, place = jnp.divmod(step - self.length, self.num_batches)
-            shuffled = _random.permute(_random.scramble(seed, turn), place, self.num_batches)
-            index = jnp.where(turn < 0, index, shuffled)
+            began = self.sweep_start(step)
+            shuffled = _random.permute(_random.scramble(seed, began), step - began, self.num_batches)
+            first_size, began_admitting = schedules.locate(self.table, self.num_batches, began)
+            admitted = listed - first_size + began_admitting if self.visit_new else 0
+            index = jnp.where(step < self.length, (step - began - admitted) % size, shuffled)
+        else:
+            index = _random.below(seed, step, size)
+        if self.visit_new:
+            index = jnp.where(admits, listed - 1, index)
         index += self.first(seed)
         return jnp.where(index < self.num_batches, index, index - self.num_batches)

@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax.typing import ArrayLike
 
 from dynajax import _loops, _random, schedules
 from dynajax._engine import metric, polish, proximal, resume, review, survey, table
 from dynajax._engine import plan as plans
 from dynajax._engine.plan import Plan
-from dynajax._engine.state import VERSION, Accuracy, Goal, Stage, State, Status
+from dynajax._engine.state import VERSION, Accuracy, Goal, Stage, State, Status, specs
 from dynajax._problems.base import Problem
 
 DEFAULT_TOL = 1e-6
 _PROX_ITERATIONS = 4
-TUNE = dict(k=1.0, c=1.0)
+_REACH = 1.5  # times the step at which the weights would just keep up with the growing sample
 
 
 class Info(NamedTuple):
@@ -80,6 +81,9 @@ class Solver:
 
     def advance(self, problem: Problem, state: State, goal: Goal, pause: jax.Array) -> State:
         """Run until the status is final, or `State.work` reaches ``pause``."""
+        if problem.shards is not None:
+            layout = specs(problem.shards)
+            return problem.on_devices(self.advance, state, goal, pause, specs=(layout,), out_specs=layout)
         plan = self.plan(problem)
 
         def turn(state: State) -> State:
@@ -92,8 +96,7 @@ class Solver:
                 lambda state: (state.status == Status.RUNNING.value) & (state.work < pause), turn, state
             )
         size = jnp.where(state.measuring, plan.num_batches, plan.sampler.size(state.stage.start, state.step))
-        sample_size = jnp.minimum(size * plan.batch_size, problem.num_rows) * problem.num_shards
-        state = state._replace(params=problem.params(state.weights), sample_size=sample_size)
+        state = state._replace(params=problem.params(state.weights), sample_size=_rows(problem, plan, size))
         overflowed = ~jnp.isfinite(state.weights).all() & (state.status == Status.OUT_OF_BUDGET.value)
         return state._replace(status=jnp.where(overflowed, jnp.int32(Status.DIVERGED.value), state.status))
 
@@ -119,6 +122,15 @@ class Solver:
     def empty_table(self, problem: Problem, plan: Plan) -> Any:
         """The memory of past gradients."""
         entry = jax.eval_shape(lambda whole: whole.batch(0, plan.batch_size).entries(whole.initial), problem)
+        needed = plan.num_batches * entry.size * entry.dtype.itemsize
+        available = (jax.local_devices()[0].memory_stats() or {}).get(
+            "bytes_limit", psutil.virtual_memory().total
+        )
+        if needed > available:
+            raise ValueError(
+                f"the gradient table needs {needed / 2**30:,.1f} GiB, but the device has {available / 2**30:,.1f}; "
+                "shard the rows over more devices, or for finite_sum raise batch_size"
+            )
         return table.empty(plan.num_batches, entry, problem.initial)
 
     def mean_gradient(self, state: State) -> tuple[jax.Array, jax.Array]:
@@ -133,14 +145,14 @@ class Solver:
         curvature.
         """
         if callable(self.step_size):
-            return self.step_size(jnp.minimum(size * plan.batch_size, problem.num_rows))
+            return self.step_size(_rows(problem, plan, size))
         if self.step_size is not None:
             return self.step_size
         convexity = 1 if self.precondition else problem.least_l2
         scale = 0.5 ** stage.failures.astype(stage.smoothness.dtype)
         if not self.precondition:
             return scale / (3 * stage.smoothness + convexity * size)
-        return scale / (TUNE["k"] * stage.smoothness + size.astype(scale.dtype) / TUNE["c"])
+        return scale / ((stage.smoothness + size.astype(scale.dtype)) / _REACH)
 
     def run_stage(self, problem: Problem, plan: Plan, state: State, count: jax.Array) -> State:
         """Take ``count`` SAGA steps."""
@@ -148,7 +160,8 @@ class Solver:
         rows_per_batch = problem.num_rows / plan.num_batches
 
         def saga_step(step: jax.Array, live: jax.Array, carry: tuple) -> tuple:
-            weights, subgradient, memory, slot = carry
+            point, trail, memory, slot = carry
+            weights = point.weights
             batch = problem.batch(slot.index, plan.batch_size)
             gradient, memory = table.visit(
                 memory,
@@ -161,25 +174,23 @@ class Solver:
             size = plan.sampler.size(state.stage.start, step)
             length = jnp.asarray(self.step_length(problem, plan, state.stage, size), weights.dtype)
             if self.precondition:
-                moved = proximal.step(
-                    problem, state.metric, weights, gradient, length, subgradient, _PROX_ITERATIONS
-                )
+                moved = proximal.step(problem, state.metric, point, gradient, length, _PROX_ITERATIONS)
             else:
-                moved = problem.plain_step(weights, gradient, length), subgradient
-            return (
-                *_loops.select(live, moved, (weights, subgradient)),
-                memory,
-                table.read(memory, draw(step + 1)),
-            )
+                moved = point._replace(weights=problem.plain_step(weights, gradient, length))
+            if self.policy.polishes:
+                share = 1 / jnp.clip(step + 1 - plan.sampler.sweep_start(step), 1, size).astype(weights.dtype)
+                trail += jnp.where(live, share, 0) * (weights - trail)
+            return _loops.select(live, moved, point), trail, memory, table.read(memory, draw(step + 1))
 
-        carry = state.weights, state.subgradient, state.table, table.read(state.table, draw(state.step))
-        weights, subgradient, memory, _ = _loops.repeat(
+        slot = table.read(state.table, draw(state.step))
+        carry = state.point, state.stage.trail, state.table, slot
+        point, trail, memory, _ = _loops.repeat(
             saga_step, carry, state.step, count, plan.scan_length, tiny=plan.batch_size == 1
         )
         return state._replace(
-            weights=weights,
-            subgradient=subgradient,
+            **point._asdict(),
             table=memory,
+            stage=state.stage._replace(trail=trail),
             step=state.step + count,
             work=state.work + count,
         )
@@ -232,16 +243,25 @@ def saga(
     return dynasaga(schedules.constant(), batch_size, step_size, precondition, platform)
 
 
+def _rows(problem: Problem, plan: Plan, batches: jax.Array) -> jax.Array:
+    return jnp.minimum(batches * plan.batch_size, problem.num_rows) * problem.num_shards
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _init(solver: Solver, problem: Problem, key: jax.Array) -> State:
+    seed = jax.random.bits(key, dtype=jnp.uint32)
+    return problem.on_devices(functools.partial(_first_state, solver), seed, out_specs=specs(problem.shards))
+
+
+def _first_state(solver: Solver, problem: Problem, seed: jax.Array) -> State:
     plan, weights = solver.plan(problem), problem.initial
-    seed, initial, zero = jax.random.bits(key, dtype=jnp.uint32), problem.initial_value(), jnp.int32(0)
+    initial, zero = problem.initial_value(), jnp.int32(0)
     unknown, stage = jnp.array(jnp.inf, weights.dtype), solver.first_stage(problem, plan)
     state = State(
         params=problem.params(weights),
         weights=weights,
         table=solver.empty_table(problem, plan),
-        sample_size=jnp.minimum(plan.sampler.size(stage.start, 0) * plan.batch_size, problem.num_rows),
+        sample_size=_rows(problem, plan, plan.sampler.size(stage.start, 0)),
         step=zero,
         work=zero,
         status=jnp.int32(Status.RUNNING.value),

@@ -9,7 +9,10 @@ import jax.numpy as jnp
 
 from dynajax import _random
 from dynajax._engine.metric import Metric
+from dynajax._engine.proximal import Point
 from dynajax._engine.survey import Survey
+from dynajax._engine.table import Table
+from dynajax._problems.shards import REPLICATED, Shards
 
 VERSION = 1
 
@@ -28,6 +31,22 @@ class Status(enum.IntEnum):
     DIVERGED = 3
     PRECISION_LIMIT = 4
     INVALID_INPUT = 5
+
+    @property
+    def advice(self) -> str:
+        """What happened, and what to do about it."""
+        return _ADVICE[self]
+
+
+_SEPARABLE = "If the classes can be separated, there is no minimiser without a penalty"
+_ADVICE = {
+    Status.RUNNING: "the run goes on",
+    Status.CONVERGED: "the gap is within the tolerance",
+    Status.OUT_OF_BUDGET: f"the budget ran out; raise max_passes, or resume from result.state. {_SEPARABLE}",
+    Status.DIVERGED: "the weights or the objective overflowed; shorten step_size, or leave it to the solver",
+    Status.PRECISION_LIMIT: f"rounding stops progress; use float64 (jax_enable_x64) or a larger tol. {_SEPARABLE}",
+    Status.INVALID_INPUT: "the input is invalid, or the objective is not finite at the start",
+}
 
 
 class Goal(NamedTuple):
@@ -77,7 +96,7 @@ class Polish(NamedTuple):
     Attributes:
         value: The objective at the weights; infinite until it is measured.
         gradient: The gradient of its smooth part.
-        direction: The step to try next, of which `length` is the share.
+        direction: The step to try next, of which `length` is the share. At zero no pass is needed.
         moves: The last changes of the weights, in a ring of which `pairs` have been written.
         changes: The changes of the gradient that went with them.
         count: How many points have been tried.
@@ -170,7 +189,7 @@ class State(NamedTuple):
     accuracy: Accuracy
     stage: Stage
     metric: Metric
-    survey: Survey | None
+    survey: Survey
     polish: Polish | None
     origin: Origin
     version: jax.Array
@@ -178,6 +197,10 @@ class State(NamedTuple):
     def arrays(self) -> dict[str, jax.Array]:
         """The state as named arrays, for ``np.savez`` or orbax. `solve` takes them back as ``state``."""
         return named_arrays(self)
+
+    @property
+    def point(self) -> Point:
+        return Point(self.weights, self.subgradient)
 
     @property
     def review_seed(self) -> jax.Array:
@@ -188,6 +211,17 @@ class State(NamedTuple):
         """The state with the given status if the condition holds and it had none."""
         ends = condition & (self.status == Status.RUNNING.value)
         return self._replace(status=jnp.where(ends, jnp.int32(status.value), self.status))
+
+
+def specs(shards: Shards | None) -> Any:
+    """How a state is spread over devices: each keeps the table and the scores of its own rows."""
+    if shards is None:
+        return None
+    whole = State(*[REPLICATED] * len(State._fields))  # type: ignore[arg-type]
+    return whole._replace(
+        table=Table(shards.by_rows, *[REPLICATED] * (len(Table._fields) - 1)),  # type: ignore[arg-type]
+        survey=Survey(shards.by_rows, REPLICATED),  # type: ignore[arg-type]
+    )
 
 
 def named_arrays(tree: Any) -> dict[str, Any]:

@@ -26,14 +26,14 @@ _GROUP = 64  # rows per leaf of the search for a draw
 class Survey(NamedTuple):
     """Each row's score, zero until it is surveyed, and how many tiles from the sample's first are."""
 
-    scores: jax.Array
+    scores: jax.Array | None  # no scores if every sample holds all rows
     tiles: jax.Array
 
 
-def empty(problem: Problem, plan: Plan) -> Survey | None:
-    """A survey of no rows, or ``None`` if every sample holds all rows."""
+def empty(problem: Problem, plan: Plan) -> Survey:
+    """A survey of no rows."""
     if plan.sample_rows == problem.num_rows:
-        return None
+        return Survey(None, jnp.int32(0))
     padded = -(-problem.num_rows // _GROUP) * _GROUP
     return Survey(jnp.zeros(padded, problem.initial.dtype), jnp.int32(0))
 
@@ -48,6 +48,8 @@ def extend(
     seed: jax.Array,
 ) -> Survey:
     """Score the rows of a run of batches, given by its first and its length, that have no score yet."""
+    if survey.scores is None:
+        return survey
     sketch, cap = metric.sketch(seed, _SKETCH_WIDTH), _HEADROOM * problem.num_rows / plan.sample_rows
 
     def score(tile: Problem) -> jax.Array:
@@ -66,13 +68,13 @@ def extend(
     return Survey(scores, jnp.maximum(needed, survey.tiles))
 
 
-def draw(survey: Survey | None, problem: Problem, size: int, seed: jax.Array) -> tuple[Problem, jax.Array]:
+def draw(survey: Survey, problem: Problem, size: int, seed: jax.Array) -> tuple[Problem, jax.Array]:
     """A sample whose sums estimate means over the surveyed rows, and the rows that each stands for.
 
     Systematic sampling lays the rows' chances end to end and takes one row per unit of length, so no
     row comes twice and one with a chance of one is certain.
     """
-    if survey is None or size == problem.num_rows:
+    if survey.scores is None or size == problem.num_rows:
         return problem.reweighted(1 / problem.num_rows), jnp.ones(problem.num_rows, problem.initial.dtype)
     scores = survey.scores.reshape(-1, _GROUP)
     certain = jnp.maximum(scores.sum() / size, _LEAST_SCORE)
