@@ -2,11 +2,12 @@
 
     python benchmarks/step_cost.py FOLDER
 
-FOLDER holds LIBSVM's covtype.libsvm.binary. A step's time is the difference between a long run and a
-short one, which cancels compilation and set-up, and each run's time is the least of several.
+FOLDER holds LIBSVM's covtype.libsvm.binary. A step's time is the difference in CPU time between a long
+run and a short one, which cancels set-up, and each run's time is the least of several.
 """
 
 import argparse
+import time
 import timeit
 import warnings
 from collections.abc import Callable
@@ -28,7 +29,11 @@ def nanoseconds(run: Callable[[int], object], num_rows: int) -> float:
     """The time of a step of ``run(passes)``."""
     extra = -(-STEPS // num_rows)
     short, long = (
-        min(timeit.repeat(lambda passes=passes: run(passes), number=1, repeat=REPEATS))
+        min(
+            timeit.repeat(
+                lambda passes=passes: run(passes), timer=time.process_time, number=1, repeat=REPEATS
+            )
+        )
         for passes in (SHORT, SHORT + extra)
     )
     return 1e9 * (long - short) / (extra * num_rows)
