@@ -12,6 +12,7 @@ from dynajax._engine.plan import Plan
 from dynajax._engine.state import State
 from dynajax._problems.base import Problem
 
+NEWTON_GAIN = 6  # the least factor by which a step in an exact metric is expected to cut a small gap
 _RIDGE = 100  # in roundings of one row's curvature: what rounding puts into flat directions is no gap
 _MAX_ITERATIONS = 200
 _HOPELESS = 10  # a gap this many times the target need not be known better

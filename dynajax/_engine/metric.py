@@ -12,6 +12,8 @@ from dynajax._problems.base import Problem
 
 _LEAST_EIGENVALUE = 8  # in roundings of the largest; anything smaller is noise
 _POWER_STEPS = 5
+# Wide rows leave many directions to the ridge alone, and rescaling columns would spread their one eigenvalue.
+_DIAGONAL_RIDGE = 10
 
 
 class Metric(NamedTuple):
@@ -19,7 +21,8 @@ class Metric(NamedTuple):
 
     Once each column is multiplied by ``scale``, its eigenvectors are products of a column of
     ``basis`` and one of ``output_basis``. Outside a basis of low rank it has the least eigenvalue
-    found inside; with no basis it is the identity.
+    found inside; with no basis it is the identity. If no step needs true eigenvectors, the basis is any
+    factor of the inverse, and the eigenvalues are one.
     """
 
     scale: jax.Array  # shaped to broadcast against the weights
@@ -34,12 +37,17 @@ class Metric(NamedTuple):
 
     def sketch(self, seed: jax.Array, width: int) -> jax.Array:
         """Random directions over the columns whose covariance is the inverse."""
-        values = None if self.eigenvalues is None else self.eigenvalues.reshape(len(self.eigenvalues), -1)
-        shared = self._replace(
-            output_basis=None, eigenvalues=jax.tree.map(lambda v: v.mean(1)[:, None], values)
-        )
         noise = _random.signs(seed, (len(self.scale), width), self.scale.dtype)
-        return self.scale.reshape(-1, 1) * shared._spectral(noise, jax.lax.rsqrt)
+        if self.basis is not None and self.eigenvalues is not None:
+            values = self.eigenvalues.reshape(len(self.eigenvalues), -1).mean(1, keepdims=True)
+            shared = self._replace(output_basis=None, eigenvalues=values)
+            full = len(values) == len(noise)
+            noise = (
+                self.basis @ (noise * jax.lax.rsqrt(values))
+                if full
+                else shared._spectral(noise, jax.lax.rsqrt)
+            )
+        return self.scale.reshape(-1, 1) * noise
 
     def _spectral(self, vector: jax.Array, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
         if self.basis is None or self.eigenvalues is None:
@@ -74,7 +82,8 @@ def fit(
     directions that the sample has barely seen.
     """
     curvature, limits = sample.curvature(weights, seed), jnp.finfo(weights.dtype)
-    ridge = sample.l2.ravel() + extra_rows * curvature.per_row
+    inflation = _DIAGONAL_RIDGE if previous.basis is None else 1
+    ridge = inflation * sample.l2.ravel() + extra_rows * curvature.per_row
     scale = jax.lax.rsqrt(jnp.maximum(jnp.abs(curvature.diagonal) + ridge, limits.tiny**0.5))
     shape = previous.scale.shape
     fitted = previous._replace(scale=scale.reshape(shape), per_row=curvature.per_row.reshape(shape))
@@ -82,7 +91,10 @@ def fit(
         return fitted
     ridge *= scale**2
     if previous.basis.shape[1] == len(scale):
-        eigenvalues, basis = jnp.linalg.eigh(scale[:, None] * curvature.matrix() * scale + jnp.diag(ridge))
+        matrix = scale[:, None] * curvature.matrix() * scale + jnp.diag(ridge)
+        if curvature.semidefinite and sample.smooth and curvature.outputs is None:
+            return fitted._replace(basis=_inverse_factor(matrix))  # nothing will shift its eigenvalues
+        eigenvalues, basis = jnp.linalg.eigh(matrix, symmetrize_input=False)
     else:
         # Starting from the last basis makes each fit one more step of subspace iteration.
         image = scale[:, None] * curvature.times(scale[:, None] * previous.basis)
@@ -113,6 +125,14 @@ def smoothness(
 
     start = _random.signs(seed, weights.shape, weights.dtype) / weights.size**0.5
     return jax.lax.fori_loop(0, _POWER_STEPS, iterate, (start, jnp.zeros((), weights.dtype)))[1]
+
+
+def _inverse_factor(matrix: jax.Array) -> jax.Array:
+    """A factor of the inverse, at a tenth of the cost of eigenvectors."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    floor = _LEAST_EIGENVALUE * jnp.finfo(matrix.dtype).eps * jnp.linalg.norm(matrix, axis=1).max() ** 2
+    lower = jax.lax.linalg.cholesky(matrix + floor * identity, symmetrize_input=False)
+    return jax.scipy.linalg.solve_triangular(lower, identity, lower=True, trans="T")
 
 
 def _nystrom(probes: jax.Array, image: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 from jax.typing import DTypeLike
@@ -9,6 +10,7 @@ from jax.typing import DTypeLike
 from dynajax import _random, schedules
 from dynajax._engine.sampler import Sampler
 from dynajax._problems.base import Problem
+from dynajax._problems.sparse import DENSE_ADVANTAGE
 
 MAX_DENSE_METRIC = 1025  # columns, with the intercept's; past this no d x d matrix is built
 _LOW_RANK = 64
@@ -16,6 +18,10 @@ _SAMPLE_ROWS = 4096
 _SAMPLE_ROWS_PER_COLUMN = 8
 _CHECK_ROWS_PER_WEIGHT = 4
 _START_BATCHES = 8
+_ROUGH_REFRESH = 8
+_STEP_SWEEPS = 20  # over the weights, by one step
+_LEAST_MEMORY, _MOST_MEMORY = 3, 10
+_LARGE = 2**18  # weights; past this, work on them may outweigh a pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +36,22 @@ PLATFORMS = {
     "cpu": _Platform(batches=128, least_batch=256, tile=2**19, scan=1),
     "gpu": _Platform(batches=64, least_batch=256, tile=2**27, scan=8),
 }
+
+
+class Policy(NamedTuple):
+    """How much the solver may decide by itself.
+
+    Attributes:
+        precondition: Whether steps are taken in the metric.
+        adaptive: Whether the solver chooses the step size, and may undo a stage.
+    """
+
+    precondition: bool
+    adaptive: bool
+
+    @property
+    def polishes(self) -> bool:
+        return self.precondition and self.adaptive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +69,7 @@ class Plan:
         exact_metric: Whether the metric is the sample's Hessian and not a stand-in for it.
         sample_rows: The size of the sample that the metric is fitted to.
         check_rows: The size of the sample that a certificate rests on.
+        memory: The quasi-Newton steps to remember.
         refresh_every: Full-batch steps between two fits of the metric.
     """
 
@@ -60,11 +83,17 @@ class Plan:
     exact_metric: bool
     sample_rows: int
     check_rows: int
+    memory: int
     refresh_every: int
 
     @property
     def num_batches(self) -> int:
         return self.sampler.num_batches
+
+    @property
+    def few_batches(self) -> bool:
+        """Whether the table is too coarse for a second pass of stochastic steps to pay."""
+        return self.num_batches < _START_BATCHES
 
     def passes(self, work: jax.Array, dtype: DTypeLike) -> jax.Array:
         """Work in passes, exact where they are whole."""
@@ -86,18 +115,22 @@ def make(
     outputs, dense_metric = size // columns, columns <= MAX_DENSE_METRIC
     rank = columns if dense_metric else 0 if problem.sparse else _LOW_RANK
     # A step's work on the weights should not outweigh its work on the rows.
-    least = max(device.least_batch, math.ceil(2 * columns * max(rank, 2) / problem.row_size))
+    row_work = problem.row_size * (DENSE_ADVANTAGE if problem.sparse else 1)
+    least = max(device.least_batch, math.ceil(columns * max(rank, _STEP_SWEEPS) / row_work))
     tile = _even(num_rows, max(least, device.tile // (problem.row_size + outputs)))
+    automatic = batch_size is None
     if batch_size is None:
         batch_size = _even(num_rows, max(least, min(num_rows // device.batches, 2 * tile)))
     batch_size = min(batch_size, num_rows)
     num_batches = -(-num_rows // batch_size)
 
+    start_rows = _START_BATCHES * max(batch_size, least) if schedule.start is None else schedule.start
+    start = min(num_batches, -(-start_rows // batch_size))
+    if schedule.start is None and start == num_batches and automatic:
+        schedule = schedules.constant()  # nothing is left to grow
     sampler = Sampler(schedule.table(num_batches, batch_size), num_batches, schedule.visit_new, reshuffle)
     if sampler.length > _random.MAX_SIZE:
         raise ValueError(f"the schedule has more than {_random.MAX_SIZE:,} steps; use a larger batch_size")
-    start_rows = _START_BATCHES * max(batch_size, least) if schedule.start is None else schedule.start
-    start = min(num_batches, -(-start_rows // batch_size))
 
     def sample(rows: int) -> int:
         return num_rows if 2 * rows >= num_rows else rows
@@ -105,7 +138,12 @@ def make(
     sample_rows = sample(
         max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * columns * (rank != _LOW_RANK or dense_metric))
     )
-    refresh_work = (sample_rows * problem.row_size + 16 * columns * rank) * max(rank, 8)
+    refresh_work = (
+        sample_rows * max(rank * max(rank, problem.row_size), 16 * row_work) + 16 * columns * rank**2
+    )
+    exact_metric = dense_metric and outputs == 1
+    refresh_every = min(32, math.ceil(refresh_work / (num_rows * row_work * (16 + outputs))))
+    refresh_every = refresh_every if exact_metric else max(refresh_every, _ROUGH_REFRESH)
     return Plan(
         sampler=sampler,
         batch_size=batch_size,
@@ -114,10 +152,11 @@ def make(
         scan_length=device.scan if num_batches >= device.scan else 1,
         tile=tile,
         rank=rank,
-        exact_metric=dense_metric and outputs == 1,
+        exact_metric=exact_metric,
         sample_rows=sample_rows,
         check_rows=sample(max(sample_rows, _CHECK_ROWS_PER_WEIGHT * size)),
-        refresh_every=min(32, math.ceil(refresh_work / (num_rows * problem.row_size * (16 + outputs)))),
+        memory=_LEAST_MEMORY if size > _LARGE and size > num_rows * problem.row_size / 8 else _MOST_MEMORY,
+        refresh_every=refresh_every,
     )
 
 

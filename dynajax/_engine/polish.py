@@ -8,21 +8,20 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from dynajax import _loops
 from dynajax._engine import proximal
 from dynajax._engine.metric import Metric
 from dynajax._engine.state import Polish, State
 from dynajax._problems.base import Problem
 
-_MEMORY = 10
 _PATIENCE = 40  # tries without progress that mean rounding has the last word
 _SUFFICIENT = 1e-4
 _VALUE_NOISE = 16  # in roundings
 
 
-def empty(weights: jax.Array) -> Polish:
+def empty(weights: jax.Array, memory: int) -> Polish:
     """The state before any point is measured."""
     dtype = weights.dtype
     return Polish(
@@ -30,8 +29,8 @@ def empty(weights: jax.Array) -> Polish:
         gradient=jnp.zeros_like(weights),
         direction=jnp.zeros_like(weights),
         length=jnp.ones((), dtype),
-        moves=jnp.zeros((_MEMORY, *weights.shape), dtype),
-        changes=jnp.zeros((_MEMORY, *weights.shape), dtype),
+        moves=jnp.zeros((memory, *weights.shape), dtype),
+        changes=jnp.zeros((memory, *weights.shape), dtype),
         pairs=jnp.int32(0),
         count=jnp.int32(0),
         best=jnp.full(2, jnp.inf, dtype),
@@ -66,7 +65,7 @@ def judge(
     difference = gradient - polish.gradient
     curved = accepted & jnp.isfinite(polish.value) & (jnp.vdot(move, difference) > 0)
     moves, changes = (
-        ring.at[polish.pairs % _MEMORY].set(jnp.where(curved, new, 0))
+        ring.at[polish.pairs % len(polish.moves)].set(jnp.where(curved, new, 0))
         for ring, new in ((polish.moves, move), (polish.changes, difference))
     )
     shrink = jnp.fmax(jnp.minimum(before / (2 * (before - change)), 0.5), 0.1)
@@ -134,29 +133,23 @@ def _two_loop(
     free: ArrayLike,
     first_guess: Callable[[jax.Array, jax.Array], jax.Array],
 ) -> jax.Array:
-    """Nocedal's recursion over the free weights, around the metric's own step."""
-    count = _loops.largest(jnp.minimum(polish.pairs, _MEMORY))
+    """Nocedal's recursion over the free weights, around the metric's own step, as two triangular solves."""
+    memory = len(polish.moves)
+    moves, changes = (free * polish.moves).reshape(memory, -1), polish.changes.reshape(memory, -1)
+    ages = (polish.pairs - 1 - jnp.arange(memory)) % memory  # of each slot, and the slot of each age
+    products = jax.lax.map(moves.__matmul__, changes)[ages][:, ages].T  # XLA is slow at one such thin product
+    curvatures = jnp.diag(products)
+    usable = curvatures > jnp.finfo(products.dtype).tiny
+    triangle = jnp.where(usable & usable[:, None], products, jnp.eye(memory, dtype=products.dtype))
 
-    def pair(age: jax.Array | int) -> tuple[jax.Array, jax.Array, jax.Array]:
-        index = (polish.pairs - 1 - age) % _MEMORY
-        move, change = free * polish.moves[index], polish.changes[index]
-        curvature = jnp.vdot(move, change)
-        usable = (age < polish.pairs) & (curvature > jnp.finfo(curvature.dtype).tiny)
-        return move, change, jnp.where(usable, 1 / curvature, 0)
-
-    def strip(age: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (rest, shares), (move, change, inverse) = carry, pair(age)
-        share = inverse * jnp.vdot(move, rest)
-        return rest - share * free * change, shares.at[age].set(share)
-
-    def restore(turn: jax.Array, direction: jax.Array) -> jax.Array:
-        move, change, inverse = pair(count - 1 - turn)
-        return direction - (shares[count - 1 - turn] + inverse * jnp.vdot(free * change, direction)) * move
-
-    rest, shares = jax.lax.fori_loop(0, count, strip, (gradient, jnp.zeros(_MEMORY, gradient.dtype)))
-    _, change, inverse = pair(0)
-    stiffness = inverse * jnp.vdot(change, metric.solve(change))
-    return jax.lax.fori_loop(0, count, restore, first_guess(rest, jnp.where(stiffness > 0, 1 / stiffness, 1)))
+    shares = solve_triangular(triangle, usable * (moves @ gradient.ravel())[ages], lower=True)
+    rest = gradient - free * (shares[ages] @ changes).reshape(gradient.shape)
+    newest = polish.changes[ages[0]]
+    length = jnp.where(usable[0], curvatures[0] / jnp.vdot(newest, metric.solve(newest)), 1)
+    direction = first_guess(rest, jnp.where(length > 0, length, 1))
+    slopes = curvatures * shares + (changes @ (free * direction).ravel())[ages]
+    shares = solve_triangular(triangle, usable * slopes, lower=True, trans="T")
+    return direction - (shares[ages] @ moves).reshape(gradient.shape)
 
 
 def onto_face(problem: Problem, state: State, direction: jax.Array) -> jax.Array:

@@ -92,7 +92,7 @@ def repenalise(old: Problem, new: Problem, plan: Plan, state: State) -> State:
     if state.polish is None:
         return state
     known, weights, ridge = state.polish, state.weights, new.l2 - old.l2
-    unknown = polish.empty(weights)
+    unknown = polish.empty(weights, plan.memory)
     shifted = unknown._replace(
         value=known.value + new.penalty_value(weights) - old.penalty_value(weights),
         gradient=known.gradient + ridge * weights,

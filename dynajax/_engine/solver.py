@@ -15,12 +15,13 @@ from jax.typing import ArrayLike
 from dynajax import _loops, _random, schedules
 from dynajax._engine import metric, polish, proximal, resume, review, survey, table
 from dynajax._engine import plan as plans
-from dynajax._engine.plan import Plan
+from dynajax._engine.plan import Plan, Policy
 from dynajax._engine.state import VERSION, Accuracy, Goal, Stage, State, Status, specs
 from dynajax._problems.base import Problem
 
 DEFAULT_TOL = 1e-6
 _PROX_ITERATIONS = 4
+_ROUGH_OPTIMISM = 4  # about how far a metric that is not the Hessian understates a gap
 _REACH = 1.5  # times the step at which the weights would just keep up with the growing sample
 
 
@@ -103,9 +104,9 @@ class Solver:
     # `dynajax.paper` overrides the members from here on.
 
     @property
-    def policy(self) -> review.Policy:
+    def policy(self) -> Policy:
         """What the review may change."""
-        return review.Policy(self.precondition, adaptive=self.step_size is None)
+        return Policy(self.precondition, adaptive=self.step_size is None)
 
     def first_stage(self, problem: Problem, plan: Plan) -> Stage:
         """A stage of no steps, whose review prepares the first real one."""
@@ -177,7 +178,7 @@ class Solver:
                 moved = proximal.step(problem, state.metric, point, gradient, length, _PROX_ITERATIONS)
             else:
                 moved = point._replace(weights=problem.plain_step(weights, gradient, length))
-            if self.policy.polishes:
+            if self.policy.polishes and plan.exact_metric:
                 share = 1 / jnp.clip(step + 1 - plan.sampler.sweep_start(step), 1, size).astype(weights.dtype)
                 trail += jnp.where(live, share, 0) * (weights - trail)
             return _loops.select(live, moved, point), trail, memory, table.read(memory, draw(step + 1))
@@ -257,6 +258,7 @@ def _first_state(solver: Solver, problem: Problem, seed: jax.Array) -> State:
     plan, weights = solver.plan(problem), problem.initial
     initial, zero = problem.initial_value(), jnp.int32(0)
     unknown, stage = jnp.array(jnp.inf, weights.dtype), solver.first_stage(problem, plan)
+    optimism = 1 if plan.exact_metric else _ROUGH_OPTIMISM
     state = State(
         params=problem.params(weights),
         weights=weights,
@@ -268,11 +270,13 @@ def _first_state(solver: Solver, problem: Problem, seed: jax.Array) -> State:
         seed=seed,
         measuring=jnp.asarray(False),
         subgradient=None if problem.smooth else jnp.zeros_like(weights),
-        accuracy=Accuracy(unknown, initial, initial, jnp.zeros_like(initial), jnp.ones_like(initial)),
+        accuracy=Accuracy(
+            unknown, initial, initial, jnp.zeros_like(initial), jnp.full_like(initial, optimism)
+        ),
         stage=stage,
         metric=metric.identity(weights, plan.rank, seed),
         survey=survey.empty(problem, plan),
-        polish=polish.empty(weights) if solver.policy.polishes else None,
+        polish=polish.empty(weights, plan.memory) if solver.policy.polishes else None,
         origin=resume.origin(problem, initial),
         version=jnp.int32(VERSION),
     )

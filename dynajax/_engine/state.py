@@ -20,6 +20,7 @@ VERSION = 1
 _MARGIN = 0.5
 # A perfect fit has no objective to be relative to, so it counts as this share of the initial one.
 _LEAST_OBJECTIVE = 1e-4
+_TOLERATED_RISE = 0.1  # of the initial objective
 
 
 class Status(enum.IntEnum):
@@ -131,6 +132,10 @@ class Accuracy(NamedTuple):
     initial: jax.Array
     noise: jax.Array
     optimism: jax.Array
+
+    def tolerated(self, value: jax.Array) -> jax.Array:
+        """The most that the objective may rise to from a value before stochastic steps count as failed."""
+        return value + _TOLERATED_RISE * jnp.abs(self.initial)
 
     def target(self, goal: Goal, attains_zero: bool) -> jax.Array:
         """The gap at which to stop; negative if none will do."""

@@ -1,0 +1,97 @@
+"""Spend a pass on the true gradient, and stop if it earns a certificate."""
+
+import jax
+import jax.numpy as jnp
+
+from dynajax import _loops
+from dynajax._engine import certificate, polish, proximal, tiles
+from dynajax._engine.plan import Plan
+from dynajax._engine.state import Goal, State, Status
+from dynajax._problems.base import Problem
+
+_MOST_OPTIMISM = 16
+
+
+def measure(problem: Problem, plan: Plan, state: State, goal: Goal) -> State:
+    """Evaluate the weights, or the next point that the quasi-Newton steps try, and act on what is found."""
+    if state.polish is None:
+        value, gradient = _evaluate(problem, plan, state.weights)
+        state = state._replace(work=state.work + plan.num_batches, measuring=jnp.asarray(False))
+        moved = jnp.isfinite(value)
+    else:
+        point, new = polish.trial(state.polish, state.weights), state.polish.length > 0
+        known = state.polish.value, state.polish.gradient
+        value, gradient = _loops.when(new, lambda _: _evaluate(problem, plan, point), known)
+        state, moved = _judge(
+            problem, state._replace(work=state.work + new * plan.num_batches), value, gradient
+        )
+    state = _loops.when(moved, lambda state: _assess(problem, plan, state, goal, value, gradient), state)
+    if state.polish is None:
+        return state
+    progress, stuck = polish.note_progress(state.polish, state.accuracy.gap)
+    return state._replace(polish=progress).ending(stuck & goal.wanted, Status.PRECISION_LIMIT)
+
+
+def _evaluate(problem: Problem, plan: Plan, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The objective and the gradient of its smooth part."""
+    loss, gradient = tiles.total(problem, plan.tile, lambda tile: tile.value_and_gradient(weights))
+    value = loss / problem.num_rows + problem.penalty_value(weights)
+    return value, gradient / problem.num_rows + problem.l2 * weights
+
+
+def _judge(problem: Problem, state: State, value: jax.Array, gradient: jax.Array) -> tuple[State, jax.Array]:
+    assert state.polish is not None
+    # The safeguard sees only a sample, so the first true value may still be bad. Then start over.
+    unmeasured = jnp.isinf(state.polish.value)
+    bad = unmeasured & ~(value <= state.accuracy.tolerated(state.accuracy.initial))
+    state, moved = polish.judge(problem, state, state.polish, jnp.where(bad, jnp.nan, value), gradient)
+
+    def start_over(state: State) -> State:
+        state = state.ending(jnp.all(state.weights == problem.initial), Status.DIVERGED)
+        return state._replace(weights=problem.initial)
+
+    return _loops.when(unmeasured & ~moved, start_over, state), moved
+
+
+def _assess(
+    problem: Problem, plan: Plan, state: State, goal: Goal, value: jax.Array, gradient: jax.Array
+) -> State:
+    """Estimate the gap, and certify it if it looks small enough."""
+    newton, estimate = proximal.newton(problem, state.metric, state.point, gradient)
+    if state.polish is not None:
+        state, estimate = polish.propose(problem, state, state.polish, newton, estimate)
+    accuracy = state.accuracy._replace(objective=value, gap=estimate * state.accuracy.optimism)
+    state, target = state._replace(accuracy=accuracy), accuracy.target(goal, problem.attains_zero)
+    rounding = certificate.rounding_gap(problem, state)
+
+    # Statistical accuracy may rest on an estimate, if it is the noise and not ``tol`` that sets the target.
+    loose = goal.statistical & (
+        target > accuracy.target(goal._replace(statistical=False), problem.attains_zero)
+    )
+    if state.polish is not None and plan.exact_metric:
+        # As at the end of a stage, the first measurement may end a run with Newton's step.
+        gap = estimate / certificate.NEWTON_GAIN + rounding
+        done = loose & (gap <= target) & (state.polish.count == 1)
+        state = state._replace(
+            **_loops.select(done, newton, state.point)._asdict(),
+            accuracy=accuracy._replace(gap=jnp.where(done, gap, accuracy.gap)),
+            polish=state.polish._replace(
+                value=jnp.where(done, jnp.inf, value), direction=jnp.where(done, 0, state.polish.direction)
+            ),
+        ).ending(done, Status.CONVERGED)
+    elif state.polish is not None:
+        state = state.ending(loose & (accuracy.gap + rounding <= target), Status.CONVERGED)
+
+    def certify(state: State) -> State:
+        gap, direction = certificate.certify(problem, plan, state, gradient, newton, target)
+        optimism = jnp.fmin(jnp.fmax(gap / estimate, 1), _MOST_OPTIMISM)
+        state = state._replace(accuracy=accuracy._replace(gap=gap + rounding, optimism=optimism))
+        if state.polish is not None:
+            # The quasi-Newton model has missed a direction, which Newton's step has found.
+            missed = jnp.isfinite(gap) & (gap > _MOST_OPTIMISM * estimate)
+            direction = jnp.where(missed, polish.onto_face(problem, state, direction), state.polish.direction)
+            state = state._replace(polish=state.polish._replace(direction=direction))
+        state = state.ending(gap + rounding <= target, Status.CONVERGED)
+        return state.ending((gap <= target) & (rounding > target / 2), Status.PRECISION_LIMIT)
+
+    return _loops.when((accuracy.gap <= target) & (state.status == Status.RUNNING.value), certify, state)

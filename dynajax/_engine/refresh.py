@@ -1,0 +1,109 @@
+"""Look at a sample of the rows that come next: undo a bad stage, and fit the metric and the step."""
+
+import jax
+import jax.numpy as jnp
+
+from dynajax import _loops
+from dynajax._engine import certificate, metric, survey, table
+from dynajax._engine.plan import Plan, Policy
+from dynajax._engine.state import Accuracy, Goal, Stage, State
+from dynajax._problems.base import Problem
+
+_POLISH_EXTRA_ROWS = 0.01  # a line search needs little damping
+_FIRST_RESURVEY = 4  # full-batch steps
+_PROBED_ROWS = 1024  # to find the most curved batch among, if batches are small
+
+
+def sample_size(plan: Plan, state: State) -> jax.Array:
+    """The batches that the sample will hold before the next review."""
+    size = plan.sampler.size(state.stage.start, state.stage.end - 1)
+    return jnp.where(state.measuring | (state.stage.end >= plan.sampler.length), plan.num_batches, size)
+
+
+def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Goal) -> State:
+    """Bring all that rests on a sample up to date."""
+    seed, size, known = state.review_seed, sample_size(plan, state), state.survey
+    if state.polish is not None:
+        # Curvature moves as the weights do: survey afresh each time the count of steps has doubled.
+        turn = state.polish.count // plan.refresh_every
+        stale = (state.polish.count >= _FIRST_RESURVEY) & (turn & (turn - 1) == 0)
+        known = known._replace(tiles=jnp.where(stale, 0, known.tiles))
+    batches = plan.sampler.first(state.seed), size
+    state = state._replace(
+        survey=survey.extend(known, problem, plan, state.weights, state.metric, batches, seed)
+    )
+    sample, stands_for = survey.draw(state.survey, problem, plan.sample_rows, seed)
+    state = _safeguard(sample, policy, state)
+
+    extra_rows = (
+        jnp.where(state.measuring, _POLISH_EXTRA_ROWS, 1) / (size * plan.batch_size) / problem.num_shards
+    )
+    fitted = metric.fit(state.metric, sample, state.weights, extra_rows.astype(state.weights.dtype), seed)
+    finite = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
+    state = state._replace(metric=_loops.select(finite, fitted, state.metric))
+
+    def find_noise(accuracy: Accuracy) -> Accuracy:
+        return accuracy._replace(noise=certificate.noise(problem, state, sample, stands_for, seed))
+
+    def find_smoothness(stage: Stage) -> Stage:
+        return stage._replace(smoothness=_smoothness(problem, plan, policy, state, seed))
+
+    # Without Newton's step no stage can end a run, so the noise is not needed before the last is over.
+    ready = state.measuring | (plan.exact_metric | (not policy.polishes)) & (size == plan.num_batches)
+    state = state._replace(accuracy=_loops.when(goal.statistical & ready, find_noise, state.accuracy))
+    if policy.adaptive:
+        state = state._replace(stage=_loops.when(~state.measuring, find_smoothness, state.stage))
+    return state
+
+
+def _safeguard(sample: Problem, policy: Policy, state: State) -> State:
+    """Go back to the stage's start, or to the very start, if the weights have got worse."""
+    stage, accuracy = state.stage, state.accuracy
+    measured = jnp.asarray(False) if state.polish is None else state.polish.count > 0
+
+    def point(index: jax.Array) -> jax.Array:
+        return jax.lax.select_n(index, state.weights, stage.anchor, sample.initial)
+
+    def evaluate(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (index, values), weights = carry, point(carry[0])
+        return index + 1, values.at[index].set(
+            sample.total(sample.losses(weights)) + sample.penalty_value(weights)
+        )
+
+    def in_doubt(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
+        index, values = carry
+        fine = values[0] <= accuracy.tolerated(accuracy.objective)
+        return ~measured & ~fine & (index < (len(values) if policy.adaptive else 1))
+
+    # A rise may come from the new rows alone, so it is the earlier points on this sample that decide.
+    count, values = jax.lax.while_loop(
+        in_doubt, evaluate, (jnp.int32(0), jnp.full(3, jnp.nan, stage.anchor.dtype))
+    )
+    bound = accuracy._replace(initial=values[2]).tolerated(jnp.fmin(values[1], values[2]))
+    choice = jnp.where((count <= 1) | (values[0] <= bound), 0, jnp.where(values[1] <= bound, 1, 2)).astype(
+        jnp.int32
+    )
+    failed, weights = choice > 0, point(choice)
+    state = state._replace(
+        weights=weights,
+        stage=stage._replace(anchor=weights, failures=stage.failures + failed),
+        accuracy=accuracy._replace(objective=jnp.where(measured, accuracy.objective, values[choice])),
+    )
+    if not policy.adaptive:
+        return state
+    return state._replace(
+        table=table.forget(state.table, failed),
+        survey=state.survey._replace(tiles=jnp.where(failed, 0, state.survey.tiles)),
+        subgradient=jax.tree.map(lambda old: jnp.where(failed, 0, old), state.subgradient),
+    )
+
+
+def _smoothness(problem: Problem, plan: Plan, policy: Policy, state: State, seed: jax.Array) -> jax.Array:
+    precondition = state.metric.solve if policy.precondition else problem.plain_direction
+
+    def of(index: jax.Array) -> jax.Array:
+        batch = problem.batch((plan.sampler.first(state.seed) + index) % plan.num_batches, plan.batch_size)
+        return metric.smoothness(batch, state.weights, precondition, seed)
+
+    probes = min(plan.num_batches, -(-_PROBED_ROWS // plan.batch_size))
+    return of(jnp.int32(0)) if probes == 1 else jnp.nanmax(jax.vmap(of)(jnp.arange(probes)))
