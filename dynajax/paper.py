@@ -171,7 +171,7 @@ class _Method(Solver):
 
     def advance(self, problem: Problem, state: State, goal: Goal, pause: jax.Array) -> State:
         wanted = goal.wanted
-        if inputs.traced(wanted) or wanted:
+        if inputs.traced(wanted) or wanted or problem.shards is not None:
             return super().advance(problem, state, goal, pause)
         # Known to spend the whole budget, the run can leave out the reviews, which are most of the program.
         plan, count = self.plan(problem), jnp.minimum(pause, goal.budget) - state.work
@@ -180,7 +180,7 @@ class _Method(Solver):
             state = self.run_stage(problem, plan, state, count)
         state = state._replace(
             params=problem.params(state.weights),
-            sample_size=plan.sampler.size(state.stage.start, state.step) * problem.num_shards,
+            sample_size=plan.sampler.size(state.stage.start, state.step),
             stage=state.stage._replace(end=state.step),
             accuracy=state.accuracy._replace(gap=jnp.full_like(state.accuracy.gap, jnp.inf)),
         )
