@@ -166,7 +166,8 @@ class _Method(Solver):
     def init(self, problem: Problem, key: jax.Array) -> State:
         checks = inputs.Checks()
         if self.needs_convexity:
-            checks.require(self.mu(problem) > 0, "this method needs l2 > 0 on every column, or convexity=")
+            positive = jnp.greater(self.mu(problem), 0)
+            checks.require(positive, "this method needs l2 > 0 on every column, or convexity=")
         return super().init(dataclasses.replace(problem, valid=problem.valid & checks.valid), key)
 
     def advance(self, problem: Problem, state: State, goal: Goal, pause: jax.Array) -> State:
