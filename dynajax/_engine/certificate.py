@@ -81,6 +81,10 @@ def certify(
         end = jax.lax.while_loop(unfinished, iterate, start)
         doubt = jnp.where(end.count < _MAX_ITERATIONS, 1, _HOPELESS)
         gap = (end.decrement + doubt * jnp.abs(end.remaining)) / 2 + slack
+        # In a direction that the losses leave flat, the added ridge hides what the penalty could still gain.
+        gap += jnp.minimum(
+            jnp.sum(jnp.abs((diagonal - problem.l2) * end.solution * weights)), problem.penalty_value(weights)
+        )
         number = tiles.count(sample, plan.tile)
         factor = tiles.fill(
             sample, plan.tile, lambda tile: tile.steady(weights, end.solution), factor, 0, number

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from dynajax import _random
@@ -12,6 +13,7 @@ from dynajax._problems.base import Problem
 
 _LEAST_EIGENVALUE = 8  # in roundings of the largest; anything smaller is noise
 _POWER_STEPS = 5
+_FLAT = 0.05
 # Wide rows leave many directions to the ridge alone, and rescaling columns would spread their one eigenvalue.
 _DIAGONAL_RIDGE = 10
 
@@ -31,27 +33,44 @@ class Metric(NamedTuple):
     eigenvalues: jax.Array | None  # (rank,) or (rank, outputs)
     per_row: jax.Array  # the curvature that a typical row gives each column
 
+    @property
+    def joint(self) -> bool:
+        """Whether the basis spans columns and outputs at once."""
+        return self.basis is not None and len(self.basis) > len(self.scale)
+
+    @property
+    def whole(self) -> bool:
+        """Whether the metric is a full matrix over all weights."""
+        return self.basis is not None and self.output_basis is None and len(self.basis) == self.basis.shape[1]
+
     def solve(self, gradient: jax.Array, shift: ArrayLike = 0.0) -> jax.Array:
         """Multiply by the inverse, after adding a multiple of the diagonal."""
         return self.scale * self._spectral(self.scale * gradient, lambda value: 1 / (value + shift))
 
     def sketch(self, seed: jax.Array, width: int) -> jax.Array:
         """Random directions over the columns whose covariance is the inverse."""
-        noise = _random.signs(seed, (len(self.scale), width), self.scale.dtype)
+        columns = len(self.scale)
+        noise = _random.signs(
+            seed, (columns if self.basis is None else len(self.basis), width), self.scale.dtype
+        )
         if self.basis is not None and self.eigenvalues is not None:
             values = self.eigenvalues.reshape(len(self.eigenvalues), -1).mean(1, keepdims=True)
-            shared = self._replace(output_basis=None, eigenvalues=values)
-            full = len(values) == len(noise)
-            noise = (
-                self.basis @ (noise * jax.lax.rsqrt(values))
-                if full
-                else shared._spectral(noise, jax.lax.rsqrt)
-            )
+            if len(values) < columns:
+                noise = self._replace(output_basis=None, eigenvalues=values)._spectral(noise, jax.lax.rsqrt)
+            else:
+                noise = (self.basis @ (noise * jax.lax.rsqrt(values))).reshape(columns, -1, width)
+                noise = noise[
+                    :, np.arange(width) % noise.shape[1], np.arange(width)
+                ]  # the outputs take turns
         return self.scale.reshape(-1, 1) * noise
 
     def _spectral(self, vector: jax.Array, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
         if self.basis is None or self.eigenvalues is None:
             return vector * function(jnp.ones((), vector.dtype))
+        if self.whole:
+            return (self.basis @ (function(self.eigenvalues) * (vector.ravel() @ self.basis))).reshape(
+                vector.shape
+            )
         rest = function(self.eigenvalues.min()) if len(self.eigenvalues) < len(vector) else None
         factors = function(self.eigenvalues) - (0 if rest is None else rest)
         parts = (vector.T @ self.basis).T
@@ -68,6 +87,8 @@ def identity(weights: jax.Array, rank: int, seed: jax.Array) -> Metric:
     scale = jnp.ones((columns, *[1] * len(outputs)), dtype)
     if rank == 0:
         return Metric(scale, None, None, None, scale)
+    if rank == weights.size:
+        return Metric(scale, jnp.eye(rank, dtype=dtype), None, jnp.ones(rank, dtype), scale)
     basis = jnp.eye(rank, dtype=dtype) if rank == columns else _random.signs(seed, (columns, rank), dtype)
     output_basis = jnp.eye(*outputs, dtype=dtype) if outputs else None
     return Metric(scale, basis, output_basis, jnp.ones((rank, *outputs), dtype), scale)
@@ -90,20 +111,34 @@ def fit(
     if previous.basis is None:
         return fitted
     ridge *= scale**2
-    if previous.basis.shape[1] == len(scale):
+    if previous.joint:
+        assert curvature.joint is not None
+        classes = weights.shape[1]
+        wide = jnp.repeat(scale, classes)
+        matrix = wide[:, None] * curvature.joint() * wide + jnp.diag(jnp.repeat(ridge, classes))
+        if sample.smooth:  # softmax is flat along the directions that move all classes alike
+            matrix += jnp.kron(
+                jnp.eye(len(scale), dtype=scale.dtype), jnp.full((classes, classes), 1 / classes, scale.dtype)
+            )
+    elif previous.basis.shape[1] == len(scale):
         matrix = scale[:, None] * curvature.matrix() * scale + jnp.diag(ridge)
-        if curvature.semidefinite and sample.smooth and curvature.outputs is None:
-            return fitted._replace(basis=_inverse_factor(matrix))  # nothing will shift its eigenvalues
-        eigenvalues, basis = jnp.linalg.eigh(matrix, symmetrize_input=False)
-    else:
+    if len(previous.basis) > previous.basis.shape[1]:
         # Starting from the last basis makes each fit one more step of subspace iteration.
         image = scale[:, None] * curvature.times(scale[:, None] * previous.basis)
         eigenvalues, basis = _nystrom(previous.basis, image + ridge[:, None] * previous.basis)
+    elif curvature.semidefinite and sample.smooth and previous.output_basis is None:
+        return fitted._replace(basis=_inverse_factor(matrix))  # nothing will shift its eigenvalues
+    else:
+        eigenvalues, basis = jnp.linalg.eigh(matrix, symmetrize_input=False)
     output_basis = None
-    if curvature.outputs is not None:
+    if previous.output_basis is not None:
         factors, output_basis = jnp.linalg.eigh(curvature.outputs)
-        # Softmax is flat along the direction that moves all classes alike. No gradient points there.
-        factors = (jnp.abs(factors) / jnp.maximum(factors.mean(), limits.tiny)).at[0].set(1)
+        # Only a non-smooth penalty pulls along the flat direction.
+        factors = (
+            (jnp.abs(factors) / jnp.maximum(factors.mean(), limits.tiny))
+            .at[0]
+            .set(1 if sample.smooth else _FLAT)
+        )
         from_ridge = (ridge @ basis**2)[:, None]
         eigenvalues = jax.nn.relu(eigenvalues[:, None] - from_ridge) * factors + from_ridge
     eigenvalues = jnp.abs(eigenvalues)

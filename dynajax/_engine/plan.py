@@ -18,7 +18,9 @@ _SAMPLE_ROWS = 4096
 _SAMPLE_ROWS_PER_COLUMN = 8
 _CHECK_ROWS_PER_WEIGHT = 4
 _START_BATCHES = 8
-_ROUGH_REFRESH = 8
+_SMALL_WORK = 2**29  # multiplications
+_EXACT_REFRESH, _ROUGH_REFRESH, _MOST_REFRESH = 4, 8, 32
+_OVERHEAD = 2**24  # of one review, in multiplications
 _STEP_SWEEPS = 20  # over the weights, by one step
 _LEAST_MEMORY, _MOST_MEMORY = 3, 10
 _LARGE = 2**18  # weights; past this, work on them may outweigh a pass
@@ -113,10 +115,18 @@ def make(
     num_rows = problem.num_rows // (1 if problem.shards is None else problem.shards.size)
     columns, size = len(problem.initial), problem.initial.size
     outputs, dense_metric = size // columns, columns <= MAX_DENSE_METRIC
-    rank = columns if dense_metric else 0 if problem.sparse else _LOW_RANK
-    # A step's work on the weights should not outweigh its work on the rows.
     row_work = problem.row_size * (DENSE_ADVANTAGE if problem.sparse else 1)
-    least = max(device.least_batch, math.ceil(columns * max(rank, _STEP_SWEEPS) / row_work))
+    pass_work = num_rows * row_work * (16 + outputs)
+    joint_work = min(num_rows, _SAMPLE_ROWS_PER_COLUMN * size) * size**2
+    exact_metric = size <= MAX_DENSE_METRIC and (
+        outputs == 1 or joint_work <= max(4 * pass_work, _SMALL_WORK)
+    )
+    rank = size if exact_metric else columns if dense_metric else 0 if problem.sparse else _LOW_RANK
+    # A step's work on the weights should not outweigh its work on the rows.
+    least = max(
+        device.least_batch,
+        math.ceil(columns * max(rank * (outputs if exact_metric else 1), _STEP_SWEEPS) / row_work),
+    )
     tile = _even(num_rows, max(least, device.tile // (problem.row_size + outputs)))
     automatic = batch_size is None
     if batch_size is None:
@@ -135,15 +145,13 @@ def make(
     def sample(rows: int) -> int:
         return num_rows if 2 * rows >= num_rows else rows
 
-    sample_rows = sample(
-        max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * columns * (rank != _LOW_RANK or dense_metric))
-    )
+    sample_rows = sample(max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * (rank or columns)))
     refresh_work = (
-        sample_rows * max(rank * max(rank, problem.row_size), 16 * row_work) + 16 * columns * rank**2
+        sample_rows * max(rank * max(rank, problem.row_size), 16 * row_work)
+        + 16 * max(columns, rank) * rank**2
     )
-    exact_metric = dense_metric and outputs == 1
-    refresh_every = min(32, math.ceil(refresh_work / (num_rows * row_work * (16 + outputs))))
-    refresh_every = refresh_every if exact_metric else max(refresh_every, _ROUGH_REFRESH)
+    refresh_every = min(_MOST_REFRESH, math.ceil(refresh_work / (pass_work + _OVERHEAD)))
+    refresh_every = min(refresh_every, _EXACT_REFRESH) if exact_metric else max(refresh_every, _ROUGH_REFRESH)
     return Plan(
         sampler=sampler,
         batch_size=batch_size,

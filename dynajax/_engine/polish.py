@@ -77,6 +77,7 @@ def judge(
         changes=changes,
         pairs=polish.pairs + curved,
         count=polish.count + 1,
+        stalled=polish.stalled - (~accepted & ~(change <= eps**0.5 * size)),  # an overshoot is no stall
     )
     return state._replace(weights=jnp.where(accepted, point, state.weights), polish=polish), accepted
 
@@ -98,6 +99,13 @@ def propose(
             polish, metric, polish.gradient, 1.0, lambda rest, length: -length * metric.solve(rest)
         )
         promise = -jnp.vdot(polish.gradient, direction) / 2
+    elif metric.whole:
+        # Moves on other faces would only spoil a metric that is already the Hessian.
+        state, direction, promise = (
+            state._replace(subgradient=newton.subgradient),
+            newton.weights - weights,
+            least,
+        )
     else:
         # The quasi-Newton model holds on the face where the plain step lands, so the step stays there.
         plain, subgradient = newton

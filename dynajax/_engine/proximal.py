@@ -12,6 +12,9 @@ from dynajax._problems.base import Problem
 _RELAXATION = 1.6
 _RELATIVE_ERROR = 1e-3
 _MOST_ITERATIONS = 200
+_MOST_FACTORISATIONS = 60
+_SHIFT_FACTOR = 4
+_MOST_SHIFT = 16
 
 
 class Point(NamedTuple):
@@ -66,8 +69,46 @@ def step(
     )
     if iterations is not None:
         return Point(*jax.lax.fori_loop(0, iterations, lambda _, it: iterate(it), first)[:2])
-    most = _MOST_ITERATIONS * len(values) // len(weights) + 8  # a low rank has less to settle
-    return Point(*jax.lax.while_loop(lambda it: it.unsettled & (it.count < most), iterate, first)[:2])
+    most = _MOST_ITERATIONS * len(values) // len(metric.basis) + 8  # a low rank has less to settle
+    last = jax.lax.while_loop(lambda it: it.unsettled & (it.count < most), iterate, first)
+    if metric.whole:
+        last = _settle(problem, metric, weights, gradient, length, last)
+    return Point(*last[:2])
+
+
+def _settle(
+    problem: Problem,
+    metric: Metric,
+    weights: jax.Array,
+    gradient: jax.Array,
+    length: ArrayLike,
+    last: _Iterate,
+) -> _Iterate:
+    """ADMM with a shift for each weight, which rises where it is pinned and falls where it is free.
+
+    Each iteration costs a factorisation, but it tends to an active-set method, whatever the condition.
+    """
+    assert metric.basis is not None
+    matrix, scale = (metric.basis * metric.eigenvalues) @ metric.basis.T, metric.scale
+
+    def iterate(old: _Iterate) -> _Iterate:
+        reach = length * scale**2 / old.shift
+        pull = scale * ((old.weights - weights) / reach - gradient - old.subgradient)
+        factor = jax.scipy.linalg.cho_factor(matrix + jnp.diag(old.shift.ravel()))
+        free = weights + length * scale * jax.scipy.linalg.cho_solve(factor, pull.ravel()).reshape(
+            weights.shape
+        )
+        target = free + reach * old.subgradient
+        new, follows = jax.jvp(lambda point: problem.prox(point, reach), (target,), (jnp.ones_like(target),))
+        follows, limit = jnp.clip(follows, 0, 1), 1 + _SHIFT_FACTOR / (1 + old.count.astype(new.dtype) / 8)
+        shift = old.shift * jnp.clip(jnp.sqrt((1 - follows) / follows), 1 / limit, limit)
+        errors = jnp.sum(((new - free) / scale) ** 2 + ((new - old.weights) / scale) ** 2)
+        unsettled = errors > _RELATIVE_ERROR**2 * jnp.sum(((new - weights) / scale) ** 2)
+        shift = jnp.clip(shift, jnp.finfo(new.dtype).eps ** 0.5 * 1e-2, _MOST_SHIFT)
+        return _Iterate(new, (target - new) / reach, shift, unsettled, old.count + 1)
+
+    first = last._replace(shift=jnp.full_like(weights, last.shift), count=jnp.int32(0))
+    return jax.lax.while_loop(lambda it: it.unsettled & (it.count < _MOST_FACTORISATIONS), iterate, first)
 
 
 def newton(problem: Problem, metric: Metric, start: Point, gradient: jax.Array) -> tuple[Point, jax.Array]:

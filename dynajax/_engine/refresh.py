@@ -10,6 +10,7 @@ from dynajax._engine.state import Accuracy, Goal, Stage, State
 from dynajax._problems.base import Problem
 
 _POLISH_EXTRA_ROWS = 0.01  # a line search needs little damping
+_MOST_HALVINGS = 24
 _FIRST_RESURVEY = 4  # full-batch steps
 _PROBED_ROWS = 1024  # to find the most curved batch among, if batches are small
 
@@ -38,6 +39,10 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
     extra_rows = (
         jnp.where(state.measuring, _POLISH_EXTRA_ROWS, 1) / (size * plan.batch_size) / problem.num_shards
     )
+    if state.polish is not None and plan.exact_metric:
+        extra_rows *= 0.5 ** jnp.minimum(
+            state.polish.pairs, _MOST_HALVINGS
+        )  # each good step earns more trust
     fitted = metric.fit(state.metric, sample, state.weights, extra_rows.astype(state.weights.dtype), seed)
     finite = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
     state = state._replace(metric=_loops.select(finite, fitted, state.metric))

@@ -11,7 +11,7 @@ import numpy as np
 
 from dynajax import _random
 from dynajax._problems import inputs, shards
-from dynajax._problems.base import Curvature, Problem, Rows, source_of, static
+from dynajax._problems.base import Curvature, Problem, Rows, secant, source_of, static
 
 PyTree = Any
 
@@ -127,8 +127,9 @@ class FiniteSum(Problem):
         def times(block: jax.Array) -> jax.Array:
             return jax.lax.map(hessian, block.T, batch_size=math.gcd(width, block.shape[1]) or None).T
 
-        diagonal, share = self.pooled(self._diagonal(weights, seed))
-        per_row = jnp.where(share > 0, diagonal / share, 0)
+        diagonal, squared_slopes, share = self.pooled(self._diagonal(weights, seed))
+        per_row = jnp.maximum(diagonal, secant(squared_slopes, self.total(jnp.abs(self.losses(weights)))))
+        per_row = jnp.where(share > 0, per_row / share, 0)
         typical = inputs.geometric_mean(per_row, jnp)
         per_row = jnp.where(per_row > 0, per_row, jnp.where(typical > 0, typical, 1))
         return Curvature(diagonal, times, lambda: times(jnp.eye(size, dtype=weights.dtype)), None, per_row)
@@ -156,25 +157,26 @@ class FiniteSum(Problem):
         return self.select(Rows(self.num_rows, indices=rows))
 
     def _diagonal(self, weights: jax.Array, seed: jax.Array) -> jax.Array:
-        """The Hessian's diagonal, and the weight of the rows that add to each entry.
+        """The Hessian's diagonal, the rows' squared gradients, and the weight of the rows that add to either.
 
         One product with a row's Hessian gives its diagonal: exactly at rank one, and in part above that.
         """
         size = min(self.num_rows, max(1, _CHUNK // len(weights)))
 
         def of_row(example: PyTree, probe: jax.Array) -> jax.Array:
-            image = jax.jvp(lambda point: jax.grad(self._loss)(point, example), (weights,), (probe,))[1]
+            slope, image = jax.jvp(lambda point: jax.grad(self._loss)(point, example), (weights,), (probe,))
             curvature = jnp.abs(image @ probe)
-            return jnp.where(curvature > 0, image * (image / curvature), 0)
+            diagonal = jnp.where(curvature > 0, image * (image / curvature), 0)
+            return jnp.stack([diagonal, slope**2, jnp.sign(diagonal + slope**2)])
 
         def add(index: jax.Array, sums: jax.Array) -> jax.Array:
             rows = self.batch(index, size)
             probes = _random.signs(_random.scramble(seed, index), (size, len(weights)), weights.dtype)
             terms = jax.vmap(of_row)(rows.data, probes * _random.mixture(len(weights), weights.dtype))
-            return sums + jnp.stack([rows.weighted(part).sum(0) for part in (terms, jnp.sign(terms))])
+            return sums + rows.weighted(terms).sum(0)
 
         return jax.lax.fori_loop(
-            0, -(-self.num_rows // size), add, jnp.zeros((2, len(weights)), weights.dtype)
+            0, -(-self.num_rows // size), add, jnp.zeros((3, len(weights)), weights.dtype)
         )
 
 
