@@ -122,6 +122,12 @@ def settings(
     solver = dynasaga() if solver is None else solver
     if not isinstance(solver, Solver):
         raise ValueError(f"solver must be a solver such as dynajax.dynasaga(), got {solver!r}")
+    if (
+        key is not None
+        and np.shape(key) != (2,)
+        and not jax.dtypes.issubdtype(jnp.result_type(key), jax.dtypes.prng_key)
+    ):
+        raise ValueError(f"key must come from jax.random.key, got {key!r}")
     goal = _goal(tol, max_passes, solver.plan(problem).num_batches, problem.initial.dtype)
     return problem.anonymous(), solver, jax.random.key(0) if key is None else key, goal
 
@@ -171,6 +177,7 @@ def _goal(tol: Any, max_passes: Any, per_pass: int, dtype: Any) -> Goal:
     most = _random.MAX_SIZE // 2 // per_pass
     passes = inputs.numbers("max_passes", min(_DEFAULT_PASSES, most) if max_passes is None else max_passes)
     checks = inputs.Checks()
+    checks.require(tol.ndim == passes.ndim == 0, "tol and max_passes must be single numbers")
     checks.require((tol >= 0) & (tol < np.inf), f"tol must be a finite number >= 0, got {tol}")
     checks.require(passes >= 0, f"max_passes must be a number >= 0, got {passes}")
     checks.require(

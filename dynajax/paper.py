@@ -24,11 +24,10 @@ from jax.typing import ArrayLike
 
 from dynajax import _loops, _random, losses, schedules
 from dynajax._engine import tiles
-from dynajax._engine.plan import Plan
-from dynajax._engine.review import Policy
+from dynajax._engine.plan import Plan, Policy
 from dynajax._engine.sampler import Sampler
 from dynajax._engine.solver import Solver
-from dynajax._engine.state import Goal, Stage, State, Status
+from dynajax._engine.state import Stage, State
 from dynajax._problems import inputs
 from dynajax._problems.base import Problem
 from dynajax._problems.linear import LinearModel
@@ -169,24 +168,6 @@ class _Method(Solver):
             positive = jnp.greater(self.mu(problem), 0)
             checks.require(positive, "this method needs l2 > 0 on every column, or convexity=")
         return super().init(dataclasses.replace(problem, valid=problem.valid & checks.valid), key)
-
-    def advance(self, problem: Problem, state: State, goal: Goal, pause: jax.Array) -> State:
-        wanted = goal.wanted
-        if inputs.traced(wanted) or wanted or problem.shards is not None:
-            return super().advance(problem, state, goal, pause)
-        # Known to spend the whole budget, the run can leave out the reviews, which are most of the program.
-        plan, count = self.plan(problem), jnp.minimum(pause, goal.budget) - state.work
-        with jax.default_matmul_precision("highest"):
-            count = jnp.where(state.status == Status.RUNNING.value, jnp.maximum(count, 0), 0)
-            state = self.run_stage(problem, plan, state, count)
-        state = state._replace(
-            params=problem.params(state.weights),
-            sample_size=plan.sampler.size(state.stage.start, state.step),
-            stage=state.stage._replace(end=state.step),
-            accuracy=state.accuracy._replace(gap=jnp.full_like(state.accuracy.gap, jnp.inf)),
-        )
-        state = state.ending(~jnp.isfinite(state.weights).all(), Status.DIVERGED)
-        return state.ending(state.work >= goal.budget, Status.OUT_OF_BUDGET)
 
     @property
     def policy(self) -> Policy:

@@ -14,7 +14,10 @@ from dynajax._problems.base import Problem
 
 NEWTON_GAIN = 6  # the least factor by which a step in an exact metric is expected to cut a small gap
 _RIDGE = 100  # in roundings of one row's curvature: what rounding puts into flat directions is no gap
-_MAX_ITERATIONS = 200
+_SUBGRADIENT_ERROR = 1e-10
+_MAX_ITERATIONS = 500
+# The most that a metric is taken to overstate the curvature of any direction.
+_MOST_STIFFNESS, _KRONECKER_STIFFNESS = 1e5, 1e3
 _HOPELESS = 10  # a gap this many times the target need not be known better
 _NOISE_DIMENSIONS = 256  # random directions in all, enough to average over
 
@@ -44,8 +47,12 @@ def certify(
     sample, _ = survey.draw(state.survey, problem, plan.check_rows, seed)
     residual, free, slack = _residual(problem, state, gradient, newton)
     diagonal = ridge(problem, state.metric)
-    # What is left in the metric's norm says little about directions where the metric is far too stiff.
-    tolerance = target * (1e-4 if plan.exact_metric else 2e-2)
+    stiffness = _MOST_STIFFNESS if plan.exact_metric or plan.rank < len(weights) else _KRONECKER_STIFFNESS
+
+    def unseen(it: _Solve) -> jax.Array:
+        """A bound on the decrement still to come: by the ridge where there is one, or by the metric."""
+        least = jnp.maximum(problem.l2, 1 / (stiffness * state.metric.scale**2))
+        return jnp.minimum(jnp.sum(it.residual**2 / least), stiffness * jnp.abs(it.remaining))
 
     def precondition(vector: jax.Array) -> jax.Array:
         return free * state.metric.solve(vector)
@@ -71,7 +78,13 @@ def certify(
             )
 
         def unfinished(it: _Solve) -> jax.Array:
-            unsure = (it.remaining > tolerance) & (it.decrement / 2 <= _HOPELESS * target)
+            # Stop once the verdict is sure, and the gap known well enough to steer by.
+            room = 2 * (target - slack) - it.decrement
+            unsure = jnp.where(
+                room > 0,
+                unseen(it) > room,
+                (it.remaining > it.decrement / 16) & (it.decrement / 2 <= _HOPELESS * target),
+            )
             return (it.remaining > 0) & (unsure | (it.count == 0)) & (it.count < _MAX_ITERATIONS)
 
         steepest, zero = precondition(residual), jnp.zeros((), weights.dtype)
@@ -79,8 +92,8 @@ def certify(
             jnp.zeros_like(weights), residual, steepest, jnp.vdot(residual, steepest), zero, jnp.int32(0)
         )
         end = jax.lax.while_loop(unfinished, iterate, start)
-        doubt = jnp.where(end.count < _MAX_ITERATIONS, 1, _HOPELESS)
-        gap = (end.decrement + doubt * jnp.abs(end.remaining)) / 2 + slack
+        found = (end.decrement + jnp.abs(end.remaining)) / 2 + slack
+        gap = jnp.where(found > target, found, (end.decrement + unseen(end)) / 2 + slack)
         # In a direction that the losses leave flat, the added ridge hides what the penalty could still gain.
         gap += jnp.minimum(
             jnp.sum(jnp.abs((diagonal - problem.l2) * end.solution * weights)), problem.penalty_value(weights)
@@ -106,12 +119,13 @@ def certify(
 
 def ridge(problem: Problem, metric: Metric) -> jax.Array:
     """The problem's ridge, and enough more that the Hessian has an inverse."""
-    return problem.l2 + _RIDGE * jnp.finfo(metric.per_row.dtype).eps * metric.per_row / problem.num_rows
+    error = max(float(jnp.finfo(metric.per_row.dtype).eps), 0 if problem.smooth else _SUBGRADIENT_ERROR)
+    return problem.l2 + _RIDGE * error * metric.per_row / problem.num_rows
 
 
 def rounding_gap(problem: Problem, state: State) -> jax.Array:
     """What handing the parameters over in the user's units adds to the gap."""
-    return jnp.mean((problem.rounding(state.weights) / state.metric.scale).sum(0) ** 2) / 2
+    return jnp.sum((problem.rounding(state.weights) / state.metric.scale) ** 2)
 
 
 def noise(

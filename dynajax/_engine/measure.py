@@ -10,6 +10,7 @@ from dynajax._engine.state import Goal, State, Status
 from dynajax._problems.base import Problem
 
 _MOST_OPTIMISM = 16
+_PERFECT = 256
 
 
 def measure(problem: Problem, plan: Plan, state: State, goal: Goal) -> State:
@@ -63,6 +64,9 @@ def _assess(
     accuracy = state.accuracy._replace(objective=value, gap=estimate * state.accuracy.optimism)
     state, target = state._replace(accuracy=accuracy), accuracy.target(goal, problem.attains_zero)
     rounding = certificate.rounding_gap(problem, state)
+    # Where the start is already perfect but for rounding, as with a constant target, no share of it will do.
+    perfect = goal.wanted & (jnp.abs(accuracy.initial) + jnp.abs(value) <= _PERFECT * rounding)
+    target = jnp.where(perfect, _PERFECT * rounding, target)
 
     # Statistical accuracy may rest on an estimate, if it is the noise and not ``tol`` that sets the target.
     loose = goal.statistical & (

@@ -22,8 +22,7 @@ _SMALL_WORK = 2**29  # multiplications
 _EXACT_REFRESH, _ROUGH_REFRESH, _MOST_REFRESH = 4, 8, 32
 _OVERHEAD = 2**24  # of one review, in multiplications
 _STEP_SWEEPS = 20  # over the weights, by one step
-_LEAST_MEMORY, _MOST_MEMORY = 3, 10
-_LARGE = 2**18  # weights; past this, work on them may outweigh a pass
+_LEAST_MEMORY, _EXACT_MEMORY, _MOST_MEMORY = 3, 10, 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,7 +162,9 @@ def make(
         exact_metric=exact_metric,
         sample_rows=sample_rows,
         check_rows=sample(max(sample_rows, _CHECK_ROWS_PER_WEIGHT * size)),
-        memory=_LEAST_MEMORY if size > _LARGE and size > num_rows * problem.row_size / 8 else _MOST_MEMORY,
+        memory=_EXACT_MEMORY
+        if exact_metric
+        else min(_MOST_MEMORY, max(_LEAST_MEMORY, math.isqrt((pass_work + _OVERHEAD) // (16 * size)))),
         refresh_every=refresh_every,
     )
 

@@ -120,6 +120,13 @@ def propose(
         promise = -proximal.slope(problem, weights, weights + direction, polish.gradient) / 2
         direction = jnp.where(promise > least / 100, direction, plain - weights)
         promise = jnp.where(promise > least / 100, promise, least)
+    if not problem.smooth and metric.eigenvalues is not None:
+        # ADMM may not have settled, but a short step without the couplings always descends.
+        safe, _ = proximal.diagonal_step(
+            problem, weights, polish.gradient, metric.scale**2 / metric.eigenvalues.max()
+        )
+        descends = proximal.slope(problem, weights, weights + direction, polish.gradient) < 0
+        direction = jnp.where(descends, direction, safe - weights)
     return state._replace(polish=polish._replace(direction=direction)), jnp.abs(promise)
 
 

@@ -39,10 +39,9 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
     extra_rows = (
         jnp.where(state.measuring, _POLISH_EXTRA_ROWS, 1) / (size * plan.batch_size) / problem.num_shards
     )
-    if state.polish is not None and plan.exact_metric:
-        extra_rows *= 0.5 ** jnp.minimum(
-            state.polish.pairs, _MOST_HALVINGS
-        )  # each good step earns more trust
+    if state.polish is not None:
+        good, bad = state.polish.pairs, state.polish.count - state.polish.pairs
+        extra_rows *= 0.5 ** jnp.clip(good - bad, 0, _MOST_HALVINGS)  # good steps earn trust
     fitted = metric.fit(state.metric, sample, state.weights, extra_rows.astype(state.weights.dtype), seed)
     finite = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
     state = state._replace(metric=_loops.select(finite, fitted, state.metric))

@@ -19,7 +19,7 @@ MeanGradient = Callable[[State], tuple[jax.Array, jax.Array]]
 _MAX_FAILURES = 3
 _LEAST_PROGRESS = 4  # the factor by which a pass must cut the gap for stochastic steps to go on
 _NEAR = 1000  # within this many times the target, the true gradient is about to be needed anyway
-_LONGEST_REFRESH = 16  # in the plan's intervals
+_LONGEST_REFRESH = 4  # in the plan's intervals
 
 
 def review(

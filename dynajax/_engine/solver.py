@@ -17,6 +17,7 @@ from dynajax._engine import metric, polish, proximal, resume, review, survey, ta
 from dynajax._engine import plan as plans
 from dynajax._engine.plan import Plan, Policy
 from dynajax._engine.state import VERSION, Accuracy, Goal, Stage, State, Status, specs
+from dynajax._problems import inputs
 from dynajax._problems.base import Problem
 
 DEFAULT_TOL = 1e-6
@@ -87,8 +88,14 @@ class Solver:
             return problem.on_devices(self.advance, state, goal, pause, specs=(layout,), out_specs=layout)
         plan = self.plan(problem)
 
+        # A run with nothing to decide can leave out the reviews, which are most of the program.
+        blind = not (any(self.policy) or inputs.traced(goal.wanted) or goal.wanted)
+
         def turn(state: State) -> State:
-            count = jnp.minimum(state.stage.end - state.step, jnp.minimum(pause, goal.budget) - state.work)
+            if blind:
+                state = self.run_stage(problem, plan, state, jnp.minimum(pause, goal.budget) - state.work)
+                return state.ending(state.work >= goal.budget, Status.OUT_OF_BUDGET)
+            count = jnp.clip(state.stage.end - state.step, 0, jnp.minimum(pause, goal.budget) - state.work)
             state = self.run_stage(problem, plan, state, jnp.where(state.measuring, 0, count))
             return review.review(problem, plan, self.policy, state, goal, self.mean_gradient)
 
