@@ -1,0 +1,115 @@
+"""Sparse X in every format, wide enough to be stored as it is."""
+
+import copy
+
+import jax
+import numpy as np
+import pytest
+import reference
+import scipy.sparse
+from jax.experimental import sparse as jax_sparse
+from scipy.special import logit
+
+import dynajax
+
+ROWS, COLUMNS = 600, 50_000
+
+
+def documents():
+    """Counts of 150 words in a wide matrix, with empty rows and one row that has them all."""
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(2 / np.arange(1, 151) * rng.lognormal(0, 0.7, (ROWS, 1))).astype(np.float32)
+    counts[::17], counts[5] = 0, 1
+    used = np.sort(rng.choice(COLUMNS, 150, replace=False))
+    rows, columns = counts.nonzero()
+    X = scipy.sparse.csr_array((counts[rows, columns], (rows, used[columns])), (ROWS, COLUMNS))
+    return X, counts, used, counts @ rng.standard_normal(150) / 2 > rng.logistic(size=ROWS)
+
+
+X, COUNTS, USED, Y = documents()
+MODEL = reference.Model(COUNTS, Y, "logistic", l2=1e-3)
+
+
+def fit(X, y=Y, loss="logistic", **settings):
+    result = dynajax.solve(dynajax.linear_model(X, y, loss, **settings))
+    coef = np.asarray(result.params.coef)
+    assert result.converged
+    assert not np.delete(coef, USED, 0).any()
+    return coef[USED], result.params.intercept
+
+
+def long_indices(X):
+    X = X.copy()
+    X.indices, X.indptr = X.indices.astype(np.int64), X.indptr.astype(np.int64)
+    return X
+
+
+def untidy(X):
+    """Each entry stored twice and out of order, beside an explicit zero."""
+    rows = np.repeat(np.arange(ROWS), np.diff(X.indptr))
+    order = np.argsort(np.tile(rows, 3), kind="stable")
+    data = np.concatenate([X.data + 1, -np.ones_like(X.data), 0 * X.data])
+    indices = np.concatenate([X.indices, X.indices, X.indices // 2])
+    return scipy.sparse.csr_array((data[order], indices[order], 3 * X.indptr), X.shape)
+
+
+FORMS = {
+    "csr_matrix": scipy.sparse.csr_matrix,
+    "csc": scipy.sparse.csc_array,
+    "coo": lambda X: untidy(X).tocoo(),
+    "lil": scipy.sparse.lil_array,
+    "dok": scipy.sparse.dok_array,
+    "bsr": lambda X: X.tobsr((2, 2)),
+    "int64 indices": long_indices,
+    "untidy": untidy,
+    "uint8": lambda X: X.astype(np.uint8),
+    "float64": lambda X: X.astype(float),
+    "BCOO": jax_sparse.BCOO.from_scipy_sparse,
+    "padded BCOO": lambda X: jax_sparse.BCOO.from_scipy_sparse(X).sum_duplicates(nse=X.nnz + 9),
+    "BCSR": jax_sparse.BCSR.from_scipy_sparse,
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_every_format_reaches_the_optimum(form):
+    assert MODEL.gap(fit(form(X), l2=1e-3)) < 1e-6
+
+
+@pytest.mark.parametrize("form", [untidy, copy.deepcopy])
+def test_the_caller_s_matrix_stays_intact(form):
+    given, original = form(X), form(X)
+    dynajax.linear_model(given, Y, "logistic")
+    for part in ("data", "indices", "indptr"):
+        np.testing.assert_array_equal(getattr(given, part), getattr(original, part))
+
+
+def test_memory_follows_the_entries():
+    problem = dynajax.linear_model(X, Y, "logistic", l2=1e-3)
+    state = dynajax.dynasaga().init(problem, jax.random.key(0))
+    assert sum(leaf.size for leaf in jax.tree.leaves((problem, state))) < 20 * X.nnz + 64 * COLUMNS
+
+
+def test_the_lasso_finds_the_support_whatever_the_column_scales():
+    scales = 10 ** np.random.default_rng(1).uniform(-5, 5, COLUMNS).astype(np.float32)
+    coef, intercept = fit(X * scales, l1=4e-3 * scales)
+    model = reference.Model(COUNTS, Y, "logistic", l1=4e-3)
+    assert model.gap((coef * scales[USED], intercept)) < 1e-6
+    np.testing.assert_array_equal(coef != 0, np.abs(model.optimum[0]) > 1e-6)
+
+
+def test_softmax_with_weights():
+    y, weights = Y + (np.arange(ROWS) % 3 == 0).astype(int), np.arange(ROWS) % 4
+    model = reference.Model(COUNTS, y, "softmax", l2=1e-2, sample_weight=weights)
+    assert model.gap(fit(X, y, "softmax", l2=1e-2, sample_weight=weights)) < 1e-6
+
+
+def test_a_matrix_with_no_entries_leaves_the_intercept():
+    coef, intercept = fit(scipy.sparse.csr_array(X.shape, dtype=np.float32))
+    assert not coef.any()
+    assert intercept == pytest.approx(logit(Y.mean()), abs=2e-3)
+
+
+def test_a_full_matrix_in_a_sparse_format():
+    X, y = reference.dataset("logistic")
+    problem = dynajax.linear_model(scipy.sparse.csc_array(X), y, "logistic", sample_weight=np.ones(len(y)))
+    assert reference.Model(X, y, "logistic").gap(dynajax.solve(problem).params) < 1e-6
