@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as orbax
 import pytest
-from flax import linen, nnx, serialization
+from flax import linen, serialization
 from flax.training.train_state import TrainState
 
 import dynajax
@@ -362,6 +362,8 @@ def test_flax_train_state():
 
 @pytest.mark.parametrize("batch_size", [None, 6])
 def test_flax_nnx_optimizer(batch_size):
+    # nnx imports private parts of jax, so it can lag behind the newest release.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, dynasaga(N if batch_size else 10, 0.1, batch_size), wrt=nnx.Param)
     grads = nnx.grad(lambda model, x, y: optax.l2_loss(model(x), y).mean())
