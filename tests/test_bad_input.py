@@ -83,6 +83,16 @@ def test_linear_model(change, message):
         dynajax.linear_model(**arguments)
 
 
+@pytest.mark.parametrize("name", ["X", "y", "sample_weight", "offset"])
+def test_one_nan_in_a_long_jax_array(name):
+    # XLA's minimum and maximum of a long array can lose a NaN.
+    X, y = reference.dataset("squared", 40_000)
+    arguments = {"X": X, "y": y, "sample_weight": 1 + 0 * y, "offset": y / 2}
+    arguments[name] = jnp.asarray(spoilt(arguments[name], np.nan))
+    with pytest.raises(ValueError, match=f"{name} contains NaN"):
+        dynajax.linear_model(loss="squared", **arguments)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
