@@ -14,6 +14,7 @@ from dynajax._problems.base import Problem
 
 NEWTON_GAIN = 6  # the least factor by which a step in an exact metric is expected to cut a small gap
 _RIDGE = 100  # in roundings of one row's curvature: what rounding puts into flat directions is no gap
+_REACH = 4  # how far a weight may have to move, as a multiple of its size
 _SUBGRADIENT_ERROR = 1e-10
 _MAX_ITERATIONS = 500
 # The most that a metric is taken to overstate the curvature of any direction.
@@ -51,7 +52,9 @@ def certify(
 
     def unseen(it: _Solve) -> jax.Array:
         """A bound on the decrement still to come: by the ridge where there is one, or by the metric."""
-        least = jnp.maximum(problem.l2, 1 / (stiffness * state.metric.scale**2))
+        least = (
+            diagonal if state.metric.whole else jnp.maximum(diagonal, 1 / (stiffness * state.metric.scale**2))
+        )
         return jnp.minimum(jnp.sum(it.residual**2 / least), stiffness * jnp.abs(it.remaining))
 
     def precondition(vector: jax.Array) -> jax.Array:
@@ -92,11 +95,12 @@ def certify(
             jnp.zeros_like(weights), residual, steepest, jnp.vdot(residual, steepest), zero, jnp.int32(0)
         )
         end = jax.lax.while_loop(unfinished, iterate, start)
-        found = (end.decrement + jnp.abs(end.remaining)) / 2 + slack
+        found = (end.decrement + jnp.minimum(jnp.abs(end.remaining), unseen(end))) / 2 + slack
         gap = jnp.where(found > target, found, (end.decrement + unseen(end)) / 2 + slack)
         # In a direction that the losses leave flat, the added ridge hides what the penalty could still gain.
         gap += jnp.minimum(
-            jnp.sum(jnp.abs((diagonal - problem.l2) * end.solution * weights)), problem.penalty_value(weights)
+            _REACH * jnp.sum(jnp.abs((diagonal - problem.l2) * end.solution * weights)),
+            problem.penalty_value(weights),
         )
         number = tiles.count(sample, plan.tile)
         factor = tiles.fill(
@@ -160,5 +164,9 @@ def _residual(
         return gradient, jnp.ones((), gradient.dtype), jnp.zeros((), gradient.dtype)
     free = proximal.free_weights(problem, newton.weights, -newton.subgradient, state.metric.scale**2)
     free = jnp.where(newton.weights == state.weights, free, 1)
-    excess = proximal.slope(problem, newton.weights, state.weights, -newton.subgradient)
-    return free * (gradient + newton.subgradient), free, jnp.abs(excess)
+    # A proximal map rounds away a penalty that is tiny beside its weight, but the derivative keeps it.
+    derivative = jax.grad(lambda weights: problem.nonsmooth(weights).sum())(newton.weights)
+    error = _RIDGE * jnp.finfo(gradient.dtype).eps * jnp.abs(newton.weights) / state.metric.scale**2
+    subgradient = jnp.where(jnp.abs(derivative - newton.subgradient) < error, derivative, newton.subgradient)
+    excess = proximal.slope(problem, newton.weights, state.weights, -subgradient)
+    return free * (gradient + subgradient), free, jnp.abs(excess)

@@ -11,6 +11,7 @@ from dynajax._problems.base import Problem
 
 _MOST_OPTIMISM = 16
 _PERFECT = 256
+_ROUGH_DOUBT = 2
 
 
 def measure(problem: Problem, plan: Plan, state: State, goal: Goal) -> State:
@@ -57,45 +58,61 @@ def _judge(problem: Problem, state: State, value: jax.Array, gradient: jax.Array
 def _assess(
     problem: Problem, plan: Plan, state: State, goal: Goal, value: jax.Array, gradient: jax.Array
 ) -> State:
-    """Estimate the gap, and certify it if it looks small enough."""
+    """Estimate the gap, and look closer if it seems small enough."""
     newton, estimate = proximal.newton(problem, state.metric, state.point, gradient)
+    first = jnp.asarray(True)
     if state.polish is not None:
+        first = state.polish.count == 1
         state, estimate = polish.propose(problem, state, state.polish, newton, estimate)
-    accuracy = state.accuracy._replace(objective=value, gap=estimate * state.accuracy.optimism)
-    state, target = state._replace(accuracy=accuracy), accuracy.target(goal, problem.attains_zero)
-    rounding = certificate.rounding_gap(problem, state)
-    # Where the start is already perfect but for rounding, as with a constant target, no share of it will do.
-    perfect = goal.wanted & (jnp.abs(accuracy.initial) + jnp.abs(value) <= _PERFECT * rounding)
-    target = jnp.where(perfect, _PERFECT * rounding, target)
-
-    # Statistical accuracy may rest on an estimate, if it is the noise and not ``tol`` that sets the target.
-    loose = goal.statistical & (
-        target > accuracy.target(goal._replace(statistical=False), problem.attains_zero)
+    state = state._replace(
+        accuracy=state.accuracy._replace(objective=value, gap=estimate * state.accuracy.optimism)
     )
-    if state.polish is not None and plan.exact_metric:
-        # As at the end of a stage, the first measurement may end a run with Newton's step.
-        gap = estimate / certificate.NEWTON_GAIN + rounding
-        done = loose & (gap <= target) & (state.polish.count == 1)
-        state = state._replace(
-            **_loops.select(done, newton, state.point)._asdict(),
-            accuracy=accuracy._replace(gap=jnp.where(done, gap, accuracy.gap)),
-            polish=state.polish._replace(
-                value=jnp.where(done, jnp.inf, value), direction=jnp.where(done, 0, state.polish.direction)
-            ),
-        ).ending(done, Status.CONVERGED)
-    elif state.polish is not None:
-        state = state.ending(loose & (accuracy.gap + rounding <= target), Status.CONVERGED)
 
-    def certify(state: State) -> State:
-        gap, direction = certificate.certify(problem, plan, state, gradient, newton, target)
-        optimism = jnp.fmin(jnp.fmax(gap / estimate, 1), _MOST_OPTIMISM)
-        state = state._replace(accuracy=accuracy._replace(gap=gap + rounding, optimism=optimism))
-        if state.polish is not None:
-            # The quasi-Newton model has missed a direction, which Newton's step has found.
-            missed = jnp.isfinite(gap) & (gap > _MOST_OPTIMISM * estimate)
-            direction = jnp.where(missed, polish.onto_face(problem, state, direction), state.polish.direction)
-            state = state._replace(polish=state.polish._replace(direction=direction))
-        state = state.ending(gap + rounding <= target, Status.CONVERGED)
-        return state.ending((gap <= target) & (rounding > target / 2), Status.PRECISION_LIMIT)
+    def conclude(state: State) -> State:
+        accuracy, rounding = state.accuracy, certificate.rounding_gap(problem, state)
+        # Where the start is already perfect but for rounding, as with a constant target, no share of it will do.
+        perfect = goal.wanted & (jnp.abs(accuracy.initial) + jnp.abs(value) <= _PERFECT * rounding)
+        target = jnp.where(perfect, _PERFECT * rounding, accuracy.target(goal, problem.attains_zero))
+        # Statistical accuracy may rest on an estimate, if it is the noise and not ``tol`` that sets the target.
+        loose = target > accuracy.target(goal._replace(statistical=jnp.asarray(False)), problem.attains_zero)
+        due = accuracy.gap <= target
+        if state.polish is not None and plan.exact_metric:
+            state = _leap(
+                state,
+                newton,
+                estimate / certificate.NEWTON_GAIN + rounding,
+                jnp.where(loose & first, target, -1),
+            )
+        elif state.polish is not None:
+            state = state.ending(loose & (_ROUGH_DOUBT * accuracy.gap + rounding <= target), Status.CONVERGED)
+            due &= ~loose | perfect  # a few more passes cost less than a certificate
 
-    return _loops.when((accuracy.gap <= target) & (state.status == Status.RUNNING.value), certify, state)
+        def certify(state: State) -> State:
+            gap, direction = certificate.certify(problem, plan, state, gradient, newton, target)
+            optimism = jnp.fmin(jnp.fmax(gap / estimate, 1), _MOST_OPTIMISM)
+            state = state._replace(accuracy=accuracy._replace(gap=gap + rounding, optimism=optimism))
+            if state.polish is not None:
+                # The quasi-Newton model has missed a direction, which Newton's step has found.
+                missed = jnp.isfinite(gap) & (gap > _MOST_OPTIMISM * estimate)
+                direction = jnp.where(
+                    missed, polish.onto_face(problem, state, direction), state.polish.direction
+                )
+                state = state._replace(polish=state.polish._replace(direction=direction))
+            state = state.ending(gap + rounding <= target, Status.CONVERGED)
+            return state.ending((gap <= target) & (rounding > target / 2), Status.PRECISION_LIMIT)
+
+        return _loops.when(due & (state.status == Status.RUNNING.value), certify, state)
+
+    return _loops.when(
+        first | (state.accuracy.gap <= state.accuracy.target(goal, problem.attains_zero)), conclude, state
+    )
+
+
+def _leap(state: State, newton: proximal.Point, gap: jax.Array, target: jax.Array) -> State:
+    """End the run with Newton's step, as a stage may, if the gap that it should leave is within the target."""
+    assert state.polish is not None
+    unmeasured = state.polish._replace(
+        value=jnp.full_like(gap, jnp.inf), direction=jnp.zeros_like(state.weights)
+    )
+    landed = state._replace(**newton._asdict(), accuracy=state.accuracy._replace(gap=gap), polish=unmeasured)
+    return _loops.select(gap <= target, landed, state).ending(gap <= target, Status.CONVERGED)

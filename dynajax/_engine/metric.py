@@ -1,4 +1,4 @@
-"""The preconditioner: an eigendecomposition of a sample's curvature."""
+"""The preconditioner: a factorisation of a sample's curvature."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,34 +9,38 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dynajax import _random
-from dynajax._problems.base import Problem
+from dynajax._problems.base import Curvature, Problem
 
 _LEAST_EIGENVALUE = 8  # in roundings of the largest; anything smaller is noise
 _POWER_STEPS = 5
-_FLAT = 0.05
+# Softmax is flat where all classes move alike. Only a non-smooth penalty pulls that way.
+_FLAT_IF_PULLED = 0.05
 # Wide rows leave many directions to the ridge alone, and rescaling columns would spread their one eigenvalue.
 _DIAGONAL_RIDGE = 10
 
 
 class Metric(NamedTuple):
-    """A positive definite stand-in for the Hessian.
+    """A positive definite stand-in for the Hessian, of the columns multiplied by ``scale``.
 
-    Once each column is multiplied by ``scale``, its eigenvectors are products of a column of
-    ``basis`` and one of ``output_basis``. Outside a basis of low rank it has the least eigenvalue
-    found inside; with no basis it is the identity. If no step needs true eigenvectors, the basis is any
-    factor of the inverse, and the eigenvalues are one.
+    Attributes:
+        scale: Shaped to broadcast against the weights.
+        basis: Eigenvectors over the columns, or over all weights if the metric is `whole`, from the
+            least eigenvalue up. Outside a basis of low rank, the least holds. With no basis the metric
+            is the identity. If no step needs true eigenvectors, a whole metric's basis is any factor
+            of the inverse, with eigenvalues of one.
+        output_basis: Eigenvectors over the outputs. The metric's are their products with ``basis``.
+        eigenvalues: ``(rank,)``, or ``(rank, outputs)`` for those products.
+        core: A factor of the true Hessian's inverse over the last few of ``basis`` and all outputs. It
+            replaces the products there, which miss that each pair of classes has its own hard rows.
+        per_row: The curvature that a typical row gives each column.
     """
 
-    scale: jax.Array  # shaped to broadcast against the weights
+    scale: jax.Array
     basis: jax.Array | None
     output_basis: jax.Array | None
-    eigenvalues: jax.Array | None  # (rank,) or (rank, outputs)
-    per_row: jax.Array  # the curvature that a typical row gives each column
-
-    @property
-    def joint(self) -> bool:
-        """Whether the basis spans columns and outputs at once."""
-        return self.basis is not None and len(self.basis) > len(self.scale)
+    eigenvalues: jax.Array | None
+    core: jax.Array | None
+    per_row: jax.Array
 
     @property
     def whole(self) -> bool:
@@ -48,7 +52,7 @@ class Metric(NamedTuple):
         return self.scale * self._spectral(self.scale * gradient, lambda value: 1 / (value + shift))
 
     def sketch(self, seed: jax.Array, width: int) -> jax.Array:
-        """Random directions over the columns whose covariance is the inverse."""
+        """Random directions over the columns whose covariance is about the inverse."""
         columns = len(self.scale)
         noise = _random.signs(
             seed, (columns if self.basis is None else len(self.basis), width), self.scale.dtype
@@ -56,12 +60,12 @@ class Metric(NamedTuple):
         if self.basis is not None and self.eigenvalues is not None:
             values = self.eigenvalues.reshape(len(self.eigenvalues), -1).mean(1, keepdims=True)
             if len(values) < columns:
-                noise = self._replace(output_basis=None, eigenvalues=values)._spectral(noise, jax.lax.rsqrt)
+                shared = self._replace(output_basis=None, eigenvalues=values, core=None)
+                noise = shared._spectral(noise, jax.lax.rsqrt)
             else:
                 noise = (self.basis @ (noise * jax.lax.rsqrt(values))).reshape(columns, -1, width)
-                noise = noise[
-                    :, np.arange(width) % noise.shape[1], np.arange(width)
-                ]  # the outputs take turns
+                turns = np.arange(width)  # a whole metric has directions for each output
+                noise = noise[:, 0] if noise.shape[1] == 1 else noise[:, turns % noise.shape[1], turns]
         return self.scale.reshape(-1, 1) * noise
 
     def _spectral(self, vector: jax.Array, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
@@ -71,27 +75,30 @@ class Metric(NamedTuple):
             return (self.basis @ (function(self.eigenvalues) * (vector.ravel() @ self.basis))).reshape(
                 vector.shape
             )
-        rest = function(self.eigenvalues.min()) if len(self.eigenvalues) < len(vector) else None
-        factors = function(self.eigenvalues) - (0 if rest is None else rest)
-        parts = (vector.T @ self.basis).T
+        rest = function(self.eigenvalues.min()) if len(self.eigenvalues) < len(vector) else 0
+        parts = jax.lax.optimization_barrier(vector.T @ self.basis).T  # as in `DenseRows.transpose_times`
         if self.output_basis is None:
-            result = self.basis @ (factors * parts)
+            image = function(self.eigenvalues) * parts
         else:
-            result = self.basis @ ((factors * (parts @ self.output_basis)) @ self.output_basis.T)
-        return result if rest is None else result + rest * vector
+            image = (function(self.eigenvalues) * (parts @ self.output_basis)) @ self.output_basis.T
+        if self.core is not None:
+            top = parts[-(len(self.core) // parts.shape[1]) :]
+            image = image.at[-len(top) :].set((self.core @ (top.ravel() @ self.core)).reshape(top.shape))
+        return self.basis @ (image - rest * parts) + rest * vector
 
 
-def identity(weights: jax.Array, rank: int, seed: jax.Array) -> Metric:
+def identity(weights: jax.Array, rank: int, core_rank: int, seed: jax.Array) -> Metric:
     """The metric before any data is seen."""
     (columns, *outputs), dtype = weights.shape, weights.dtype
     scale = jnp.ones((columns, *[1] * len(outputs)), dtype)
     if rank == 0:
-        return Metric(scale, None, None, None, scale)
+        return Metric(scale, None, None, None, None, scale)
     if rank == weights.size:
-        return Metric(scale, jnp.eye(rank, dtype=dtype), None, jnp.ones(rank, dtype), scale)
+        return Metric(scale, jnp.eye(rank, dtype=dtype), None, jnp.ones(rank, dtype), None, scale)
     basis = jnp.eye(rank, dtype=dtype) if rank == columns else _random.signs(seed, (columns, rank), dtype)
-    output_basis = jnp.eye(*outputs, dtype=dtype) if outputs else None
-    return Metric(scale, basis, output_basis, jnp.ones((rank, *outputs), dtype), scale)
+    output_basis = jnp.eye(outputs[0], dtype=dtype) if outputs else None
+    core = jnp.eye(core_rank * outputs[0], dtype=dtype) if core_rank else None
+    return Metric(scale, basis, output_basis, jnp.ones((rank, *outputs), dtype), core, scale)
 
 
 def fit(
@@ -102,48 +109,32 @@ def fit(
     ``extra_rows`` is the weight of an imagined row for each column alone, which keeps steps short in
     directions that the sample has barely seen.
     """
-    curvature, limits = sample.curvature(weights, seed), jnp.finfo(weights.dtype)
-    inflation = _DIAGONAL_RIDGE if previous.basis is None else 1
-    ridge = inflation * sample.l2.ravel() + extra_rows * curvature.per_row
-    scale = jax.lax.rsqrt(jnp.maximum(jnp.abs(curvature.diagonal) + ridge, limits.tiny**0.5))
-    shape = previous.scale.shape
+    curvature, shape = sample.curvature(weights, seed), previous.scale.shape
+    ridge = (
+        _DIAGONAL_RIDGE if previous.basis is None else 1
+    ) * sample.l2.ravel() + extra_rows * curvature.per_row
+    scale = jax.lax.rsqrt(jnp.maximum(curvature.diagonal + ridge, jnp.finfo(weights.dtype).tiny ** 0.5))
     fitted = previous._replace(scale=scale.reshape(shape), per_row=curvature.per_row.reshape(shape))
     if previous.basis is None:
         return fitted
     ridge *= scale**2
-    if previous.joint:
-        assert curvature.joint is not None
-        classes = weights.shape[1]
-        wide = jnp.repeat(scale, classes)
-        matrix = wide[:, None] * curvature.joint() * wide + jnp.diag(jnp.repeat(ridge, classes))
-        if sample.smooth:  # softmax is flat along the directions that move all classes alike
-            matrix += jnp.kron(
-                jnp.eye(len(scale), dtype=scale.dtype), jnp.full((classes, classes), 1 / classes, scale.dtype)
-            )
-    elif previous.basis.shape[1] == len(scale):
-        matrix = scale[:, None] * curvature.matrix() * scale + jnp.diag(ridge)
+
     if len(previous.basis) > previous.basis.shape[1]:
         # Starting from the last basis makes each fit one more step of subspace iteration.
         image = scale[:, None] * curvature.times(scale[:, None] * previous.basis)
         eigenvalues, basis = _nystrom(previous.basis, image + ridge[:, None] * previous.basis)
-    elif curvature.semidefinite and sample.smooth and previous.output_basis is None:
-        return fitted._replace(basis=_inverse_factor(matrix))  # nothing will shift its eigenvalues
     else:
+        if len(previous.basis) > len(scale):
+            matrix = _joint(curvature, jnp.diag(scale), jnp.diag(ridge), sample.smooth)
+        else:
+            matrix = scale[:, None] * curvature.matrix() * scale + jnp.diag(ridge)
+        if previous.whole and curvature.semidefinite and sample.smooth:
+            return fitted._replace(basis=_inverse_factor(matrix))
         eigenvalues, basis = jnp.linalg.eigh(matrix, symmetrize_input=False)
-    output_basis = None
-    if previous.output_basis is not None:
-        factors, output_basis = jnp.linalg.eigh(curvature.outputs)
-        # Only a non-smooth penalty pulls along the flat direction.
-        factors = (
-            (jnp.abs(factors) / jnp.maximum(factors.mean(), limits.tiny))
-            .at[0]
-            .set(1 if sample.smooth else _FLAT)
-        )
-        from_ridge = (ridge @ basis**2)[:, None]
-        eigenvalues = jax.nn.relu(eigenvalues[:, None] - from_ridge) * factors + from_ridge
-    eigenvalues = jnp.abs(eigenvalues)
-    eigenvalues = jnp.maximum(eigenvalues, _LEAST_EIGENVALUE * limits.eps * jnp.maximum(eigenvalues.max(), 1))
-    return fitted._replace(basis=basis, output_basis=output_basis, eigenvalues=eigenvalues)
+    fitted = fitted._replace(basis=basis, eigenvalues=_floored(eigenvalues))
+    return (
+        fitted if previous.output_basis is None else _across_outputs(fitted, curvature, ridge, sample.smooth)
+    )
 
 
 def smoothness(
@@ -162,10 +153,44 @@ def smoothness(
     return jax.lax.fori_loop(0, _POWER_STEPS, iterate, (start, jnp.zeros((), weights.dtype)))[1]
 
 
+def _across_outputs(metric: Metric, curvature: Curvature, ridge: jax.Array, smooth: bool) -> Metric:
+    """Extend a metric over the columns to one over columns and classes."""
+    assert metric.basis is not None
+    assert metric.eigenvalues is not None
+    factors, output_basis = jnp.linalg.eigh(curvature.outputs, symmetrize_input=False)
+    factors = jnp.abs(factors) / jnp.maximum(factors.mean(), jnp.finfo(factors.dtype).tiny)
+    factors = factors.at[0].set(1 if smooth else _FLAT_IF_PULLED)
+    from_ridge = (ridge @ metric.basis**2)[:, None]
+    eigenvalues = _floored(jax.nn.relu(metric.eigenvalues[:, None] - from_ridge) * factors + from_ridge)
+    core = None
+    if metric.core is not None:
+        rank = len(metric.core) // len(factors)
+        lengths = jax.lax.rsqrt(metric.eigenvalues[-rank:])
+        top = metric.basis[:, -rank:] * lengths
+        factor = _inverse_factor(_joint(curvature, metric.scale * top, (ridge * top.T) @ top, smooth))
+        core = jnp.repeat(lengths, len(factors))[:, None] * factor
+    return metric._replace(output_basis=output_basis, eigenvalues=eigenvalues, core=core)
+
+
+def _joint(curvature: Curvature, directions: jax.Array, ridge: jax.Array, smooth: bool) -> jax.Array:
+    """Softmax's Hessian over some directions in the columns and all classes, with a ridge in those directions."""
+    assert curvature.joint is not None
+    matrix, dtype = curvature.joint(directions), ridge.dtype
+    classes = len(matrix) // len(ridge)
+    flat = jnp.kron(jnp.eye(len(ridge), dtype=dtype), jnp.full((classes, classes), smooth / classes, dtype))
+    return matrix + jnp.kron(ridge, jnp.eye(classes, dtype=dtype)) + flat
+
+
+def _floored(eigenvalues: jax.Array) -> jax.Array:
+    sizes = jnp.abs(eigenvalues)
+    return jnp.maximum(sizes, _LEAST_EIGENVALUE * jnp.finfo(sizes.dtype).eps * jnp.maximum(sizes.max(), 1))
+
+
 def _inverse_factor(matrix: jax.Array) -> jax.Array:
     """A factor of the inverse, at a tenth of the cost of eigenvectors."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    floor = _LEAST_EIGENVALUE * jnp.finfo(matrix.dtype).eps * jnp.linalg.norm(matrix, axis=1).max() ** 2
+    largest = jnp.max(jnp.sum(matrix**2, 1) / jnp.diag(matrix))  # near the largest eigenvalue
+    floor = _LEAST_EIGENVALUE * jnp.finfo(matrix.dtype).eps * largest
     lower = jax.lax.linalg.cholesky(matrix + floor * identity, symmetrize_input=False)
     return jax.scipy.linalg.solve_triangular(lower, identity, lower=True, trans="T")
 
@@ -173,7 +198,5 @@ def _inverse_factor(matrix: jax.Array) -> jax.Array:
 def _nystrom(probes: jax.Array, image: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The leading eigenvalues and eigenvectors of a matrix, from its image of some directions."""
     values, vectors = jnp.linalg.eigh(probes.T @ image)
-    limits = jnp.finfo(values.dtype)
-    values = jnp.maximum(jnp.abs(values), _LEAST_EIGENVALUE * limits.eps * values.max() + limits.tiny)
-    basis, roots, _ = jnp.linalg.svd(image @ (vectors * jax.lax.rsqrt(values)), full_matrices=False)
-    return roots**2, basis
+    basis, roots, _ = jnp.linalg.svd(image @ (vectors * jax.lax.rsqrt(_floored(values))), full_matrices=False)
+    return roots[::-1] ** 2, basis[:, ::-1]

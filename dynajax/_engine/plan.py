@@ -12,17 +12,19 @@ from dynajax._engine.sampler import Sampler
 from dynajax._problems.base import Problem
 from dynajax._problems.sparse import DENSE_ADVANTAGE
 
-MAX_DENSE_METRIC = 1025  # columns, with the intercept's; past this no d x d matrix is built
+_MAX_MATRIX = 1025  # the side of any matrix that is factorised: 1,024 columns and an intercept
 _LOW_RANK = 64
 _SAMPLE_ROWS = 4096
 _SAMPLE_ROWS_PER_COLUMN = 8
 _CHECK_ROWS_PER_WEIGHT = 4
 _START_BATCHES = 8
-_SMALL_WORK = 2**29  # multiplications
-_EXACT_REFRESH, _ROUGH_REFRESH, _MOST_REFRESH = 4, 8, 32
-_OVERHEAD = 2**24  # of one review, in multiplications
-_STEP_SWEEPS = 20  # over the weights, by one step
+_EXACT_REFRESH, _ROUGH_REFRESH, _MOST_REFRESH = 4, 8, 32  # the most for an exact metric; the range for others
 _LEAST_MEMORY, _EXACT_MEMORY, _MOST_MEMORY = 3, 10, 40
+# Costs, in multiplications within a matrix product.
+_READ = 16  # of a number from memory
+_REVIEW = 2**24
+_NEGLIGIBLE = 2**29
+_STEP_SWEEPS = 20  # over the weights, by one step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Plan:
         scan_length: Steps per scan.
         tile: Rows to read at a time in a full pass.
         rank: The number of the metric's eigenvectors.
+        core_rank: The number of them that its core spans.
         exact_metric: Whether the metric is the sample's Hessian and not a stand-in for it.
         sample_rows: The size of the sample that the metric is fitted to.
         check_rows: The size of the sample that a certificate rests on.
@@ -81,6 +84,7 @@ class Plan:
     scan_length: int
     tile: int
     rank: int
+    core_rank: int
     exact_metric: bool
     sample_rows: int
     check_rows: int
@@ -113,26 +117,34 @@ def make(
     device = PLATFORMS[platform or ("cpu" if jax.default_backend() == "cpu" else "gpu")]
     num_rows = problem.num_rows // (1 if problem.shards is None else problem.shards.size)
     columns, size = len(problem.initial), problem.initial.size
-    outputs, dense_metric = size // columns, columns <= MAX_DENSE_METRIC
-    row_work = problem.row_size * (DENSE_ADVANTAGE if problem.sparse else 1)
-    pass_work = num_rows * row_work * (16 + outputs)
-    joint_work = min(num_rows, _SAMPLE_ROWS_PER_COLUMN * size) * size**2
-    exact_metric = size <= MAX_DENSE_METRIC and (
-        outputs == 1 or joint_work <= max(4 * pass_work, _SMALL_WORK)
-    )
-    rank = size if exact_metric else columns if dense_metric else 0 if problem.sparse else _LOW_RANK
-    # A step's work on the weights should not outweigh its work on the rows.
-    least = max(
-        device.least_batch,
-        math.ceil(columns * max(rank * (outputs if exact_metric else 1), _STEP_SWEEPS) / row_work),
-    )
-    tile = _even(num_rows, max(least, device.tile // (problem.row_size + outputs)))
-    automatic = batch_size is None
-    if batch_size is None:
-        batch_size = _even(num_rows, max(least, min(num_rows // device.batches, 2 * tile)))
-    batch_size = min(batch_size, num_rows)
-    num_batches = -(-num_rows // batch_size)
+    outputs, row_work = size // columns, problem.row_size * (DENSE_ADVANTAGE if problem.sparse else 1)
+    pass_work = num_rows * row_work * (_READ + outputs)
 
+    def sample(rows: int) -> int:
+        return num_rows if 2 * max(rows, _SAMPLE_ROWS) >= num_rows else max(rows, _SAMPLE_ROWS)
+
+    # Softmax gets its true Hessian over as many directions as a few passes would pay for.
+    affordable = max(4 * pass_work, _NEGLIGIBLE) // sample(_SAMPLE_ROWS_PER_COLUMN * min(size, _MAX_MATRIX))
+    joint_rank = min(_MAX_MATRIX, math.isqrt(affordable)) // outputs
+    exact_metric = size <= _MAX_MATRIX and (outputs == 1 or columns <= joint_rank)
+    rank = size if exact_metric else columns if columns <= _MAX_MATRIX else 0 if problem.sparse else _LOW_RANK
+    core_rank = min(rank, joint_rank) if problem.smooth and outputs > 1 and not exact_metric else 0
+    sample_rows = sample(_SAMPLE_ROWS_PER_COLUMN * (rank or columns))
+    refresh_work = sample_rows * (
+        max(rank * max(rank, problem.row_size), _READ * row_work) + (core_rank * outputs) ** 2
+    )
+    refresh_every = math.ceil((refresh_work + _READ * max(columns, rank) * rank**2) / (pass_work + _REVIEW))
+
+    # A step's work on the weights should not outweigh its work on the rows.
+    least = max(device.least_batch, math.ceil(columns * max(rank, _STEP_SWEEPS) / row_work))
+    tile = _even(
+        num_rows, max(8 * least if rank == 0 else least, device.tile // (problem.row_size + outputs))
+    )
+    automatic = batch_size is None
+    batch_size = min(
+        num_rows, batch_size or _even(num_rows, max(least, min(num_rows // device.batches, 2 * tile)))
+    )
+    num_batches = -(-num_rows // batch_size)
     start_rows = _START_BATCHES * max(batch_size, least) if schedule.start is None else schedule.start
     start = min(num_batches, -(-start_rows // batch_size))
     if schedule.start is None and start == num_batches and automatic:
@@ -141,31 +153,28 @@ def make(
     if sampler.length > _random.MAX_SIZE:
         raise ValueError(f"the schedule has more than {_random.MAX_SIZE:,} steps; use a larger batch_size")
 
-    def sample(rows: int) -> int:
-        return num_rows if 2 * rows >= num_rows else rows
-
-    sample_rows = sample(max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_COLUMN * (rank or columns)))
-    refresh_work = (
-        sample_rows * max(rank * max(rank, problem.row_size), 16 * row_work)
-        + 16 * max(columns, rank) * rank**2
-    )
-    refresh_every = min(_MOST_REFRESH, math.ceil(refresh_work / (pass_work + _OVERHEAD)))
-    refresh_every = min(refresh_every, _EXACT_REFRESH) if exact_metric else max(refresh_every, _ROUGH_REFRESH)
+    affordable_memory = min(_MOST_MEMORY, max(_LEAST_MEMORY, (pass_work + _REVIEW) // (8 * _READ * size)))
     return Plan(
         sampler=sampler,
         batch_size=batch_size,
         start=start,
-        stage_ends=_stage_ends(sampler, max(start, least // batch_size), device.scan),
+        stage_ends=_stage_ends(
+            sampler,
+            max(start, least // batch_size),
+            device.scan,
+            2 if exact_metric or refresh_every <= 2 else 4,
+        ),
         scan_length=device.scan if num_batches >= device.scan else 1,
         tile=tile,
         rank=rank,
+        core_rank=core_rank,
         exact_metric=exact_metric,
         sample_rows=sample_rows,
         check_rows=sample(max(sample_rows, _CHECK_ROWS_PER_WEIGHT * size)),
-        memory=_EXACT_MEMORY
+        memory=_EXACT_MEMORY if exact_metric else affordable_memory,
+        refresh_every=min(refresh_every, _EXACT_REFRESH)
         if exact_metric
-        else min(_MOST_MEMORY, max(_LEAST_MEMORY, math.isqrt((pass_work + _OVERHEAD) // (16 * size)))),
-        refresh_every=refresh_every,
+        else min(max(refresh_every, _ROUGH_REFRESH), _MOST_REFRESH),
     )
 
 
@@ -174,10 +183,10 @@ def _even(num_rows: int, size: int) -> int:
     return -(-num_rows // max(1, num_rows // size))
 
 
-def _stage_ends(sampler: Sampler, start: int, scan: int) -> tuple[int, ...]:
-    """Stages double in length, from the warm-up on, and end on a whole scan."""
-    ends, end = {0, sampler.length}, sampler.length // 2
+def _stage_ends(sampler: Sampler, start: int, scan: int, growth: int) -> tuple[int, ...]:
+    """Stages grow by a factor, from the warm-up on, and end on a whole scan."""
+    ends, end = {0, sampler.length}, sampler.length // growth
     while end >= 2 * start:
         ends.add(end // scan * scan)
-        end //= 2
+        end //= growth
     return tuple(sorted(ends))

@@ -31,6 +31,7 @@ def empty(weights: jax.Array, memory: int) -> Polish:
         length=jnp.ones((), dtype),
         moves=jnp.zeros((memory, *weights.shape), dtype),
         changes=jnp.zeros((memory, *weights.shape), dtype),
+        products=jnp.zeros((memory, memory), dtype),
         pairs=jnp.int32(0),
         count=jnp.int32(0),
         best=jnp.full(2, jnp.inf, dtype),
@@ -60,14 +61,12 @@ def judge(
         | ((change <= eps**0.5 * size) & (after <= 0))
         | (polish.length == 0)
     )
-    accepted = better & jnp.isfinite(value) & jnp.isfinite(gradient).all()
+    accepted = better & jnp.isfinite(value + after)
 
-    difference = gradient - polish.gradient
-    curved = accepted & jnp.isfinite(polish.value) & (jnp.vdot(move, difference) > 0)
-    moves, changes = (
-        ring.at[polish.pairs % len(polish.moves)].set(jnp.where(curved, new, 0))
-        for ring, new in ((polish.moves, move), (polish.changes, difference))
-    )
+    curved, slot = accepted & jnp.isfinite(polish.value) & (after > before), polish.pairs % len(polish.moves)
+    move, difference = jnp.where(curved, move, 0), jnp.where(curved, gradient - polish.gradient, 0)
+    moves, changes = polish.moves.at[slot].set(move), polish.changes.at[slot].set(difference)
+    products = polish.products.at[:, slot].set(moves.reshape(len(moves), -1) @ difference.ravel())
     shrink = jnp.fmax(jnp.minimum(before / (2 * (before - change)), 0.5), 0.1)
     polish = polish._replace(
         value=jnp.where(accepted, value, polish.value),
@@ -75,6 +74,7 @@ def judge(
         length=jnp.where(accepted, 1, polish.length * jnp.where(jnp.isnan(shrink), 0.1, shrink)),
         moves=moves,
         changes=changes,
+        products=products,
         pairs=polish.pairs + curved,
         count=polish.count + 1,
         stalled=polish.stalled - (~accepted & ~(change <= eps**0.5 * size)),  # an overshoot is no stall
@@ -150,21 +150,21 @@ def _two_loop(
 ) -> jax.Array:
     """Nocedal's recursion over the free weights, around the metric's own step, as two triangular solves."""
     memory = len(polish.moves)
-    moves, changes = (free * polish.moves).reshape(memory, -1), polish.changes.reshape(memory, -1)
+    moves, changes = polish.moves.reshape(memory, -1), polish.changes.reshape(memory, -1)
     ages = (polish.pairs - 1 - jnp.arange(memory)) % memory  # of each slot, and the slot of each age
-    products = jax.lax.map(moves.__matmul__, changes)[ages][:, ages].T  # XLA is slow at one such thin product
+    products = polish.products[ages][:, ages]
     curvatures = jnp.diag(products)
     usable = curvatures > jnp.finfo(products.dtype).tiny
     triangle = jnp.where(usable & usable[:, None], products, jnp.eye(memory, dtype=products.dtype))
 
-    shares = solve_triangular(triangle, usable * (moves @ gradient.ravel())[ages], lower=True)
+    shares = solve_triangular(triangle, usable * (moves @ (free * gradient).ravel())[ages], lower=True)
     rest = gradient - free * (shares[ages] @ changes).reshape(gradient.shape)
-    newest = polish.changes[ages[0]]
+    newest = free * polish.changes[ages[0]]
     length = jnp.where(usable[0], curvatures[0] / jnp.vdot(newest, metric.solve(newest)), 1)
     direction = first_guess(rest, jnp.where(length > 0, length, 1))
     slopes = curvatures * shares + (changes @ (free * direction).ravel())[ages]
     shares = solve_triangular(triangle, usable * slopes, lower=True, trans="T")
-    return direction - (shares[ages] @ moves).reshape(gradient.shape)
+    return direction - free * (shares[ages] @ moves).reshape(gradient.shape)
 
 
 def onto_face(problem: Problem, state: State, direction: jax.Array) -> jax.Array:

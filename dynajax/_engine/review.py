@@ -61,9 +61,10 @@ def _metric_is_old(plan: Plan, count: jax.Array) -> jax.Array:
 
 
 def _next_end(plan: Plan, step: jax.Array) -> jax.Array:
-    """The next of the plan's stage ends, but no more than a pass on."""
+    """The next of the plan's stage ends, but no more than two passes on, or one after the last."""
     ends = np.array([*plan.stage_ends, _random.MAX_SIZE], np.int32)
-    return step + jnp.minimum(jnp.where(ends > step, ends - step, plan.num_batches).min(), plan.num_batches)
+    most = jnp.where(step < plan.sampler.length, 2, 1) * plan.num_batches
+    return step + jnp.where(ends > step, jnp.minimum(ends - step, most), most).min()
 
 
 def _close_stage(

@@ -281,7 +281,7 @@ def _first_state(solver: Solver, problem: Problem, seed: jax.Array) -> State:
             unknown, initial, initial, jnp.zeros_like(initial), jnp.full_like(initial, optimism)
         ),
         stage=stage,
-        metric=metric.identity(weights, plan.rank, seed),
+        metric=metric.identity(weights, plan.rank, plan.core_rank, seed),
         survey=survey.empty(problem, plan),
         polish=polish.empty(weights, plan.memory) if solver.policy.polishes else None,
         origin=resume.origin(problem, initial),

@@ -100,6 +100,7 @@ class Polish(NamedTuple):
         direction: The step to try next, of which `length` is the share. At zero no pass is needed.
         moves: The last changes of the weights, in a ring of which `pairs` have been written.
         changes: The changes of the gradient that went with them.
+        products: Each move's product with each change that is no older.
         count: How many points have been tried.
         best: The objective and the gap when either last improved, `stalled` tries ago.
     """
@@ -110,6 +111,7 @@ class Polish(NamedTuple):
     length: jax.Array
     moves: jax.Array
     changes: jax.Array
+    products: jax.Array
     pairs: jax.Array
     count: jax.Array
     best: jax.Array
