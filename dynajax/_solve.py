@@ -97,6 +97,7 @@ def solve(
     constant, state, params = jax.tree.map(_constant, (problem, state, params))
     start = _start(solver, constant, key, goal, state, params)
     if any(map(inputs.traced, jax.tree.leaves((start, goal)))):
+        start = start.ending(jnp.isnan(goal.tol), Status.INVALID_INPUT)
         end, history = _run.traced(solver, constant, start, goal, record, record_every)
         return Result(*_result(solver, problem, end), end, history)
     end, history = _run.eagerly(solver, constant, start, goal, record, record_every, progress)
@@ -184,6 +185,7 @@ def _goal(tol: Any, max_passes: Any, per_pass: int, dtype: Any) -> Goal:
         passes <= most, f"max_passes can be at most {most:,} here, since steps are counted in 32 bits"
     )
     budget = inputs.namespace(passes).round(passes.clip(0, most) * float(per_pass)).astype(np.int32)
+    tol = jnp.where(checks.valid, tol, np.nan) if inputs.traced(checks.valid) else tol
     return Goal(tol.astype(dtype), np.asarray(statistical), budget)
 
 

@@ -16,6 +16,7 @@ NEWTON_GAIN = 6  # the least factor by which a step in an exact metric is expect
 _RIDGE = 100  # in roundings of one row's curvature: what rounding puts into flat directions is no gap
 _REACH = 4  # how far a weight may have to move, as a multiple of its size
 _SUBGRADIENT_ERROR = 1e-10
+_LEAST_DEPTH = 4  # iterations in an exact metric, so that a flat direction shows
 _MAX_ITERATIONS = 500
 # The most that a metric is taken to overstate the curvature of any direction.
 _MOST_STIFFNESS, _KRONECKER_STIFFNESS = 1e5, 1e3
@@ -87,6 +88,12 @@ def certify(
                 room > 0,
                 unseen(it) > room,
                 (it.remaining > it.decrement / 16) & (it.decrement / 2 <= _HOPELESS * target),
+            )
+            unsure |= (
+                plan.exact_metric
+                & (it.remaining * _MOST_STIFFNESS > it.decrement)
+                & (room > 0)
+                & (it.count < _LEAST_DEPTH)
             )
             return (it.remaining > 0) & (unsure | (it.count == 0)) & (it.count < _MAX_ITERATIONS)
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.typing import ArrayLike
 
 from dynajax import _loops, _random, schedules
@@ -130,15 +129,7 @@ class Solver:
     def empty_table(self, problem: Problem, plan: Plan) -> Any:
         """The memory of past gradients."""
         entry = jax.eval_shape(lambda whole: whole.batch(0, plan.batch_size).entries(whole.initial), problem)
-        needed = plan.num_batches * entry.size * entry.dtype.itemsize
-        available = (jax.local_devices()[0].memory_stats() or {}).get(
-            "bytes_limit", psutil.virtual_memory().total
-        )
-        if needed > available:
-            raise ValueError(
-                f"the gradient table needs {needed / 2**30:,.1f} GiB, but the device has {available / 2**30:,.1f}; "
-                "shard the rows over more devices, or for finite_sum raise batch_size"
-            )
+        inputs.check_table(plan.num_batches * entry.size * entry.dtype.itemsize)
         return table.empty(plan.num_batches, entry, problem.initial)
 
     def mean_gradient(self, state: State) -> tuple[jax.Array, jax.Array]:
