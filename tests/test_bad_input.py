@@ -102,7 +102,7 @@ def test_one_nan_in_a_long_jax_array(name):
         ({"key": 42}, "key"),
         ({"tol": -1e-3}, "tol must be"),
         ({"tol": np.nan}, "tol must be"),
-        ({"tol": [1e-3, 1e-4]}, "tol must be"),
+        ({"tol": [1e-3, 1e-4]}, "tol .*must be.* single number"),
         ({"tol": "auto"}, "tol must be a number or 'statistical'"),
         ({"max_passes": -1}, "max_passes must be"),
         ({"max_passes": np.nan}, "max_passes must be"),
