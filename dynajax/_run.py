@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from tqdm.auto import tqdm
 
 from dynajax import _random
@@ -98,6 +99,17 @@ def eagerly(
     return state, jax.tree.map(lambda *leaves: np.stack(leaves), *snapshots) if record else None
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _advance(solver: Solver, problem: Problem, state: State, goal: Goal, pause: jax.Array) -> State:
-    return solver.advance(problem, state, goal, pause)
+def _advance(solver: Solver, problem: Problem, state: State, goal: Goal, pause: ArrayLike) -> State:
+    return _compiled(problem.sparse)(solver, problem, state, goal, pause)
+
+
+@functools.cache
+def _compiled(sparse: bool) -> Callable[..., State]:
+    def advance(solver: Solver, *args: Any) -> State:
+        return solver.advance(*args)
+
+    # Where XLA still has its older CPU emitters, they compile in half the time and only scatter more slowly.
+    options = (
+        {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) and not sparse else None
+    )
+    return jax.jit(advance, static_argnums=0, donate_argnums=2, compiler_options=options)

@@ -101,17 +101,16 @@ def solve(
         end, history = _run.traced(solver, constant, start, goal, record, record_every)
         return Result(*_result(solver, problem, end), end, history)
     end, history = _run.eagerly(solver, constant, start, goal, record, record_every, progress)
-    result = Result(*_result(solver, problem, end), end, history)
-    status = Status(int(np.array(end.status)))
+    work, gap, code = (np.array(leaf)[()] for leaf in (end.work, end.accuracy.gap, end.status))
+    status, passes = Status(code), (work / solver.plan(problem).num_batches).astype(gap.dtype)
     if status == Status.INVALID_INPUT:
         raise ValueError(status.advice)
     if status != Status.CONVERGED and (goal.wanted or status == Status.DIVERGED):
-        passes = np.array(end.work) / solver.plan(problem).num_batches
-        message = (
-            f"not converged after {passes:.4g} passes, with a gap of about {np.array(end.accuracy.gap):.1e}"
-        )
-        warnings.warn(f"{message}: {status.advice}.", ConvergenceWarning, stacklevel=2)
-    return result
+        message = f"not converged after {passes:.4g} passes, with a gap of about {gap:.1e}: {status.advice}."
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    differentiated = any(map(inputs.traced, jax.tree.leaves(problem)))
+    params = _result(solver, problem, end)[0] if differentiated else end.params
+    return Result(params, *jax.device_put((code == Status.CONVERGED, code, gap, passes)), end, history)
 
 
 def settings(
