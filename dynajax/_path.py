@@ -160,7 +160,7 @@ def _split(problem: LinearModel, fold_of: np.ndarray, fold: int) -> tuple[Linear
 def _penalised(problem: LinearModel, l2: np.ndarray | None, l1: np.ndarray | None) -> LinearModel:
     if l1 is not None:
         penalty: Any = problem.penalty or penalties.L1(l1)
-        replace = type(penalty)._replace if isinstance(penalty, tuple) else dataclasses.replace
+        replace: Any = getattr(type(penalty), "_replace", dataclasses.replace)
         problem = dataclasses.replace(problem, penalty=replace(penalty, strength=jnp.asarray(l1)))
     return problem if l2 is None else problem.with_l2(l2)
 

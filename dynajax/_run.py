@@ -31,8 +31,8 @@ class History(NamedTuple):
         values: What ``record`` returned.
     """
 
-    passes: jax.Array
-    sample_size: jax.Array
+    passes: inputs.Array
+    sample_size: inputs.Array
     values: Any
 
 
@@ -52,9 +52,9 @@ def traced(
             plan.passes(state.work, state.weights.dtype), state.sample_size, record(state.params)
         )
 
-    pauses = np.unique(np.round(np.arange(0, goal.budget, every * plan.num_batches)))
+    pauses = np.unique(np.round(np.arange(0, int(goal.budget), every * plan.num_batches)))
     return jax.lax.scan(
-        run, state, np.append(pauses[pauses < goal.budget], _random.MAX_SIZE).astype(np.int32)
+        run, state, jnp.asarray(np.append(pauses[pauses < goal.budget], _random.MAX_SIZE), jnp.int32)
     )
 
 

@@ -99,18 +99,19 @@ def solve(
     if any(map(inputs.traced, jax.tree.leaves((start, goal)))):
         start = start.ending(jnp.isnan(goal.tol), Status.INVALID_INPUT)
         end, history = _run.traced(solver, constant, start, goal, record, record_every)
-        return Result(*_result(solver, problem, end), end, history)
+        return _result(solver, problem, end)._replace(state=end, history=history)
     end, history = _run.eagerly(solver, constant, start, goal, record, record_every, progress)
     work, gap, code = (np.array(leaf)[()] for leaf in (end.work, end.accuracy.gap, end.status))
-    status, passes = Status(code), (work / solver.plan(problem).num_batches).astype(gap.dtype)
+    status, passes = Status(int(code)), (work / solver.plan(problem).num_batches).astype(gap.dtype)
     if status == Status.INVALID_INPUT:
         raise ValueError(status.advice)
     if status != Status.CONVERGED and (goal.wanted or status == Status.DIVERGED):
         message = f"not converged after {passes:.4g} passes, with a gap of about {gap:.1e}: {status.advice}."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     differentiated = any(map(inputs.traced, jax.tree.leaves(problem)))
-    params = _result(solver, problem, end)[0] if differentiated else end.params
-    return Result(params, *jax.device_put((code == Status.CONVERGED, code, gap, passes)), end, history)
+    params = _result(solver, problem, end).params if differentiated else end.params
+    converged, passes = jax.device_put((code == Status.CONVERGED, passes))
+    return Result(params, converged, end.status, end.accuracy.gap, passes, end, history)
 
 
 def settings(
@@ -185,12 +186,13 @@ def _goal(tol: Any, max_passes: Any, per_pass: int, dtype: Any) -> Goal:
     )
     budget = inputs.namespace(passes).round(passes.clip(0, most) * float(per_pass)).astype(np.int32)
     tol = jnp.where(checks.valid, tol, np.nan) if inputs.traced(checks.valid) else tol
-    return Goal(tol.astype(dtype), np.asarray(statistical), budget)
+    return Goal(tol.astype(dtype), np.bool_(statistical), budget)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _result(solver: Solver, problem: Problem, state: State) -> tuple:
+def _result(solver: Solver, problem: Problem, state: State) -> Result:
+    """The result but for its state, which would be copied on its way through."""
     plan = solver.plan(problem)
     params = problem.params(implicit.optimum(plan, problem, state.weights, state.metric))
     converged, passes = state.status == Status.CONVERGED.value, plan.passes(state.work, state.weights.dtype)
-    return params, converged, state.status, state.accuracy.gap, passes
+    return Result(params, converged, state.status, state.accuracy.gap, passes, None, None)  # type: ignore[arg-type]

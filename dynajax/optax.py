@@ -147,7 +147,7 @@ def scale_by_dynasaga(
         updates: optax.Updates, state: ScaleByDynaSagaState, params: optax.Params | None = None, **_: Any
     ) -> tuple[optax.Updates, ScaleByDynaSagaState]:
         gradients = _checked(updates, state.table, batches.shape)
-        gradient = jax.tree.map(functools.partial(batches.mean, state.slot.index), gradients)
+        gradient = jax.tree.map(functools.partial(batches.mean, state.slot.place), gradients)
         finite = _finite(gradient, ())
         estimate, memory = table.visit(state.table, state.slot, gradient, lambda entry: entry, finite)
         batch, indices = _draw(batches, state.seed, state.step + 1)

@@ -12,7 +12,6 @@ from dynajax._engine.plan import Plan
 from dynajax._engine.state import State
 from dynajax._problems.base import Problem
 
-NEWTON_GAIN = 6  # the least factor by which a step in an exact metric is expected to cut a small gap
 _RIDGE = 100  # in roundings of one row's curvature: what rounding puts into flat directions is no gap
 _REACH = 4  # how far a weight may have to move, as a multiple of its size
 _SUBGRADIENT_ERROR = 1e-10
@@ -30,7 +29,7 @@ class _Solve(NamedTuple):
     direction: jax.Array
     remaining: jax.Array
     decrement: jax.Array
-    count: jax.Array
+    turns: jax.Array
 
 
 def certify(
@@ -78,7 +77,7 @@ def certify(
                 steepest + remaining / old.remaining * old.direction,
                 remaining,
                 old.decrement + length * old.remaining,
-                old.count + 1,
+                old.turns + 1,
             )
 
         def unfinished(it: _Solve) -> jax.Array:
@@ -93,9 +92,9 @@ def certify(
                 plan.exact_metric
                 & (it.remaining * _MOST_STIFFNESS > it.decrement)
                 & (room > 0)
-                & (it.count < _LEAST_DEPTH)
+                & (it.turns < _LEAST_DEPTH)
             )
-            return (it.remaining > 0) & (unsure | (it.count == 0)) & (it.count < _MAX_ITERATIONS)
+            return (it.remaining > 0) & (unsure | (it.turns == 0)) & (it.turns < _MAX_ITERATIONS)
 
         steepest, zero = precondition(residual), jnp.zeros((), weights.dtype)
         start = _Solve(

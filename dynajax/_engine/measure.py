@@ -10,8 +10,9 @@ from dynajax._engine.state import Goal, State, Status
 from dynajax._problems.base import Problem
 
 _MOST_OPTIMISM = 16
-_PERFECT = 256
-_ROUGH_DOUBT = 2
+_NEWTON_GAIN = 6  # the least by which a step in an exact metric is expected to divide a small gap
+_PERFECT = 256  # times the gap of rounding
+_ROUGH_DOUBT = 2  # of an estimate in a metric that is not the Hessian, beyond its usual optimism
 
 
 def measure(problem: Problem, plan: Plan, state: State, goal: Goal) -> State:
@@ -62,7 +63,7 @@ def _assess(
     newton, estimate = proximal.newton(problem, state.metric, state.point, gradient)
     first = jnp.asarray(True)
     if state.polish is not None:
-        first = state.polish.count == 1
+        first = state.polish.tries == 1
         state, estimate = polish.propose(problem, state, state.polish, newton, estimate)
     state = state._replace(
         accuracy=state.accuracy._replace(objective=value, gap=estimate * state.accuracy.optimism)
@@ -70,18 +71,18 @@ def _assess(
 
     def conclude(state: State) -> State:
         accuracy, rounding = state.accuracy, certificate.rounding_gap(problem, state)
-        # Where the start is already perfect but for rounding, as with a constant target, no share of it will do.
+        # If the start is perfect but for rounding, as with a constant target, no share of it will do.
         perfect = goal.wanted & (jnp.abs(accuracy.initial) + jnp.abs(value) <= _PERFECT * rounding)
         target = jnp.where(perfect, _PERFECT * rounding, accuracy.target(goal, problem.attains_zero))
-        # Statistical accuracy may rest on an estimate, if it is the noise and not ``tol`` that sets the target.
+        # Statistical accuracy may rest on an estimate, if the noise and not ``tol`` sets the target.
         loose = target > accuracy.target(goal._replace(statistical=jnp.asarray(False)), problem.attains_zero)
         due = accuracy.gap <= target
         if state.polish is not None and plan.exact_metric:
             state = _leap(
                 state,
                 newton,
-                estimate / certificate.NEWTON_GAIN + rounding,
-                jnp.where(loose & first, target, -1),
+                estimate / _NEWTON_GAIN + rounding,
+                jnp.where(loose & first & accuracy.quadratic, target, -1),
             )
         elif state.polish is not None:
             state = state.ending(loose & (_ROUGH_DOUBT * accuracy.gap + rounding <= target), Status.CONVERGED)
@@ -109,7 +110,7 @@ def _assess(
 
 
 def _leap(state: State, newton: proximal.Point, gap: jax.Array, target: jax.Array) -> State:
-    """End the run with Newton's step, as a stage may, if the gap that it should leave is within the target."""
+    """End the run with Newton's step, as a stage may, if the gap that it should leave is small enough."""
     assert state.polish is not None
     unmeasured = state.polish._replace(
         value=jnp.full_like(gap, jnp.inf), direction=jnp.zeros_like(state.weights)

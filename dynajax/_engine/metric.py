@@ -173,7 +173,7 @@ def _across_outputs(metric: Metric, curvature: Curvature, ridge: jax.Array, smoo
 
 
 def _joint(curvature: Curvature, directions: jax.Array, ridge: jax.Array, smooth: bool) -> jax.Array:
-    """Softmax's Hessian over some directions in the columns and all classes, with a ridge in those directions."""
+    """Softmax's Hessian and a ridge, over some directions in the columns and all classes."""
     assert curvature.joint is not None
     matrix, dtype = curvature.joint(directions), ridge.dtype
     classes = len(matrix) // len(ridge)

@@ -18,6 +18,7 @@ _SAMPLE_ROWS = 4096
 _SAMPLE_ROWS_PER_COLUMN = 8
 _CHECK_ROWS_PER_WEIGHT = 4
 _START_BATCHES = 8
+_LEAST_BATCHES = 64  # fewer would not keep up with the growing sample
 _EXACT_REFRESH, _ROUGH_REFRESH, _MOST_REFRESH = 4, 8, 32  # the most for an exact metric; the range for others
 _LEAST_MEMORY, _EXACT_MEMORY, _MOST_MEMORY = 3, 10, 40
 # Costs, in multiplications within a matrix product.
@@ -31,13 +32,14 @@ _STEP_SWEEPS = 20  # over the weights, by one step
 class _Platform:
     batches: int  # to aim for; more batches follow the sample more closely, but each step has a price
     least_batch: int  # rows
+    least_step: int  # numbers, whose products cost about as much as launching a step
     tile: int  # numbers to read at a time: a cache's worth on a CPU, enough to fill an accelerator
     scan: int  # steps between two looks at the step count, each of which stalls an accelerator
 
 
 PLATFORMS = {
-    "cpu": _Platform(batches=128, least_batch=256, tile=2**19, scan=1),
-    "gpu": _Platform(batches=64, least_batch=256, tile=2**27, scan=8),
+    "cpu": _Platform(batches=128, least_batch=256, least_step=2**16, tile=2**19, scan=1),
+    "gpu": _Platform(batches=96, least_batch=256, least_step=0, tile=2**27, scan=8),
 }
 
 
@@ -141,6 +143,7 @@ def make(
         num_rows, max(8 * least if rank == 0 else least, device.tile // (problem.row_size + outputs))
     )
     automatic = batch_size is None
+    least = max(least, min(device.least_step // row_work, num_rows // _LEAST_BATCHES))
     batch_size = min(
         num_rows, batch_size or _even(num_rows, max(least, min(num_rows // device.batches, 2 * tile)))
     )

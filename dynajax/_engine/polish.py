@@ -33,7 +33,7 @@ def empty(weights: jax.Array, memory: int) -> Polish:
         changes=jnp.zeros((memory, *weights.shape), dtype),
         products=jnp.zeros((memory, memory), dtype),
         pairs=jnp.int32(0),
-        count=jnp.int32(0),
+        tries=jnp.int32(0),
         best=jnp.full(2, jnp.inf, dtype),
         stalled=jnp.int32(0),
     )
@@ -76,7 +76,7 @@ def judge(
         changes=changes,
         products=products,
         pairs=polish.pairs + curved,
-        count=polish.count + 1,
+        tries=polish.tries + 1,
         stalled=polish.stalled - (~accepted & ~(change <= eps**0.5 * size)),  # an overshoot is no stall
     )
     return state._replace(weights=jnp.where(accepted, point, state.weights), polish=polish), accepted
@@ -96,7 +96,11 @@ def propose(
 
     if problem.smooth:
         direction = _two_loop(
-            polish, metric, polish.gradient, 1.0, lambda rest, length: -length * metric.solve(rest)
+            polish,
+            metric,
+            polish.gradient,
+            jnp.ones((), weights.dtype),
+            lambda rest, length: -length * metric.solve(rest),
         )
         promise = -jnp.vdot(polish.gradient, direction) / 2
     elif metric.whole:
@@ -145,7 +149,7 @@ def _two_loop(
     polish: Polish,
     metric: Metric,
     gradient: jax.Array,
-    free: ArrayLike,
+    free: jax.Array,
     first_guess: Callable[[jax.Array, jax.Array], jax.Array],
 ) -> jax.Array:
     """Nocedal's recursion over the free weights, around the metric's own step, as two triangular solves."""

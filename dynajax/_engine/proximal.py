@@ -29,7 +29,7 @@ class _Iterate(NamedTuple):
     subgradient: jax.Array
     shift: jax.Array
     unsettled: jax.Array
-    count: jax.Array
+    turns: jax.Array
 
 
 def step(
@@ -48,8 +48,8 @@ def step(
     weights, values = start.weights, metric.eigenvalues
     if start.subgradient is None:
         return Point(weights - length * metric.solve(gradient), None)
-    if values is None:
-        return Point(*diagonal_step(problem, weights, gradient, length * metric.scale**2))
+    if values is None or metric.basis is None:
+        return Point(*diagonal_step(problem, weights, gradient, metric.scale**2 * length))
 
     def iterate(old: _Iterate) -> _Iterate:
         move, reach = old.weights - weights, length * metric.scale**2 / old.shift
@@ -62,7 +62,7 @@ def step(
         factor = jnp.fmin(jnp.fmax((disagreement / change) ** 0.25, 0.5), 2)
         shift = jnp.clip(old.shift * factor, values.min(), values.max())
         unsettled = disagreement + change > _RELATIVE_ERROR**2 * size
-        return _Iterate(new, subgradient, shift, unsettled, old.count + 1)
+        return _Iterate(new, subgradient, shift, unsettled, old.turns + 1)
 
     first = _Iterate(
         weights, start.subgradient, jnp.exp(jnp.log(values).mean()) / 2, jnp.asarray(True), jnp.int32(0)
@@ -70,7 +70,7 @@ def step(
     if iterations is not None:
         return Point(*jax.lax.fori_loop(0, iterations, lambda _, it: iterate(it), first)[:2])
     most = _MOST_ITERATIONS * len(values) // len(metric.basis) + 8  # a low rank has less to settle
-    last = jax.lax.while_loop(lambda it: it.unsettled & (it.count < most), iterate, first)
+    last = jax.lax.while_loop(lambda it: it.unsettled & (it.turns < most), iterate, first)
     if metric.whole:
         last = _settle(problem, metric, weights, gradient, length, last)
     return Point(*last[:2])
@@ -89,6 +89,7 @@ def _settle(
     Each iteration costs a factorisation, but it tends to an active-set method, whatever the condition.
     """
     assert metric.basis is not None
+    assert metric.eigenvalues is not None
     matrix, scale = (metric.basis * metric.eigenvalues) @ metric.basis.T, metric.scale
 
     def iterate(old: _Iterate) -> _Iterate:
@@ -100,15 +101,15 @@ def _settle(
         )
         target = free + reach * old.subgradient
         new, follows = jax.jvp(lambda point: problem.prox(point, reach), (target,), (jnp.ones_like(target),))
-        follows, limit = jnp.clip(follows, 0, 1), 1 + _SHIFT_FACTOR / (1 + old.count.astype(new.dtype) / 8)
+        follows, limit = jnp.clip(follows, 0, 1), 1 + _SHIFT_FACTOR / (1 + old.turns.astype(new.dtype) / 8)
         shift = old.shift * jnp.clip(jnp.sqrt((1 - follows) / follows), 1 / limit, limit)
         errors = jnp.sum(((new - free) / scale) ** 2 + ((new - old.weights) / scale) ** 2)
         unsettled = errors > _RELATIVE_ERROR**2 * jnp.sum(((new - weights) / scale) ** 2)
         shift = jnp.clip(shift, jnp.finfo(new.dtype).eps ** 0.5 * 1e-2, _MOST_SHIFT)
-        return _Iterate(new, (target - new) / reach, shift, unsettled, old.count + 1)
+        return _Iterate(new, (target - new) / reach, shift, unsettled, old.turns + 1)
 
-    first = last._replace(shift=jnp.full_like(weights, last.shift), count=jnp.int32(0))
-    return jax.lax.while_loop(lambda it: it.unsettled & (it.count < _MOST_FACTORISATIONS), iterate, first)
+    first = last._replace(shift=jnp.full_like(weights, last.shift), turns=jnp.int32(0))
+    return jax.lax.while_loop(lambda it: it.unsettled & (it.turns < _MOST_FACTORISATIONS), iterate, first)
 
 
 def newton(problem: Problem, metric: Metric, start: Point, gradient: jax.Array) -> tuple[Point, jax.Array]:
@@ -117,6 +118,7 @@ def newton(problem: Problem, metric: Metric, start: Point, gradient: jax.Array) 
         move = metric.solve(gradient)
         return Point(start.weights - move, None), jnp.vdot(gradient, move) / 2
     end = step(problem, metric, start, gradient, 1.0)
+    assert end.subgradient is not None
     curved = jnp.vdot(gradient + end.subgradient, end.weights - start.weights) / 2
     return end, jnp.abs(slope(problem, start.weights, end.weights, gradient) - curved)
 

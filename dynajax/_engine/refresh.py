@@ -26,8 +26,8 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
     seed, size, known = state.review_seed, sample_size(plan, state), state.survey
     if state.polish is not None:
         # Curvature moves as the weights do: survey afresh each time the count of steps has doubled.
-        turn = state.polish.count // plan.refresh_every
-        stale = (state.polish.count >= _FIRST_RESURVEY) & (turn & (turn - 1) == 0)
+        turn = state.polish.tries // plan.refresh_every
+        stale = (state.polish.tries >= _FIRST_RESURVEY) & (turn & (turn - 1) == 0)
         known = known._replace(tiles=jnp.where(stale, 0, known.tiles))
     batches = plan.sampler.first(state.seed), size
     state = state._replace(
@@ -40,7 +40,7 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
         jnp.where(state.measuring, _POLISH_EXTRA_ROWS, 1) / (size * plan.batch_size) / problem.num_shards
     )
     if state.polish is not None:
-        good, bad = state.polish.pairs, state.polish.count - state.polish.pairs
+        good, bad = state.polish.pairs, state.polish.tries - state.polish.pairs
         extra_rows *= 0.5 ** jnp.clip(good - bad, 0, _MOST_HALVINGS)  # good steps earn trust
     fitted = metric.fit(state.metric, sample, state.weights, extra_rows.astype(state.weights.dtype), seed)
     finite = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
@@ -52,8 +52,8 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
     def find_smoothness(stage: Stage) -> Stage:
         return stage._replace(smoothness=_smoothness(problem, plan, policy, state, seed))
 
-    # Without Newton's step no stage can end a run, so the noise is not needed before the last is over.
-    ready = state.measuring | (plan.exact_metric | (not policy.polishes)) & (size == plan.num_batches)
+    # It takes a whole sample, and weights that have left the start, to tell the noise.
+    ready = (size == plan.num_batches) & (state.measuring | (state.step > 0))
     state = state._replace(accuracy=_loops.when(goal.statistical & ready, find_noise, state.accuracy))
     if policy.adaptive:
         state = state._replace(stage=_loops.when(~state.measuring, find_smoothness, state.stage))
@@ -63,7 +63,7 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
 def _safeguard(sample: Problem, policy: Policy, state: State) -> State:
     """Go back to the stage's start, or to the very start, if the weights have got worse."""
     stage, accuracy = state.stage, state.accuracy
-    measured = jnp.asarray(False) if state.polish is None else state.polish.count > 0
+    measured = jnp.asarray(False) if state.polish is None else state.polish.tries > 0
 
     def point(index: jax.Array) -> jax.Array:
         return jax.lax.select_n(index, state.weights, stage.anchor, sample.initial)

@@ -97,7 +97,7 @@ def repenalise(old: Problem, new: Problem, plan: Plan, state: State) -> State:
         value=known.value + new.penalty_value(weights) - old.penalty_value(weights),
         gradient=known.gradient + ridge * weights,
         length=jnp.isinf(known.value).astype(weights.dtype),
-        count=jnp.int32(plan.refresh_every),  # which makes a new metric due
+        tries=jnp.int32(plan.refresh_every),  # which makes a new metric due
     )
     return state._replace(polish=shifted, measuring=jnp.asarray(True))
 

@@ -18,6 +18,7 @@ MeanGradient = Callable[[State], tuple[jax.Array, jax.Array]]
 
 _MAX_FAILURES = 3
 _LEAST_PROGRESS = 4  # the factor by which a pass must cut the gap for stochastic steps to go on
+_LEAP_GAIN = 2  # the least by which Newton's step from the table's mean is expected to divide the gap
 _NEAR = 1000  # within this many times the target, the true gradient is about to be needed anyway
 _LONGEST_REFRESH = 4  # in the plan's intervals
 
@@ -38,8 +39,13 @@ def review(
         due &= goal.wanted & (
             sample_size(plan, state) == plan.num_batches
         )  # only a certificate needs a metric
+    if plan.core_rank and len(plan.stage_ends) > 2:
+        # A costly metric that has seen all rows is good enough for the first full-batch steps.
+        due &= ~(
+            state.measuring & (state.table.filled == plan.num_batches) & jnp.isfinite(state.stage.estimate)
+        )
     if state.polish is not None:
-        due |= measures & _metric_is_old(plan, state.polish.count)
+        due |= measures & _metric_is_old(plan, state.polish.tries)
     state = _loops.when(due, lambda state: refresh(problem, plan, policy, state, goal), state)
     state = _loops.when(measures, lambda state: measure(problem, plan, state, goal), state)
     spent = jnp.where(state.measuring, ~_affords_pass(plan, state, goal), state.work >= goal.budget)
@@ -79,13 +85,13 @@ def _close_stage(
     landed, estimate = proximal.newton(problem, state.metric, start, gradient + problem.l2 * start.weights)
     if leaps:
         # The table's mean is nearly the true gradient at the trail, so Newton's step from there is free.
-        state = state._replace(**_loops.select(state.table.count > 0, landed, state.point)._asdict())
-    estimate *= 1 / certificate.NEWTON_GAIN if leaps else accuracy.optimism
+        state = state._replace(**_loops.select(state.table.filled > 0, landed, state.point)._asdict())
+    estimate *= 1 / _LEAP_GAIN if leaps else accuracy.optimism
     known = covered if policy.polishes else (policy.precondition | policy.adaptive | goal.wanted)
     estimate = jnp.where(complete & known, estimate, jnp.inf)
     target = accuracy.target(goal, problem.attains_zero)
 
-    trusted = goal.statistical & covered & plan.exact_metric
+    trusted = goal.statistical & covered & plan.exact_metric & accuracy.quadratic
     done = trusted & (estimate + certificate.rounding_gap(problem, state) <= target)
     measuring = estimate <= target
     if policy.polishes:

@@ -134,7 +134,7 @@ class Solver:
 
     def mean_gradient(self, state: State) -> tuple[jax.Array, jax.Array]:
         """A free estimate of the losses' gradient, and whether it covers all rows."""
-        return table.mean(state.table), state.table.count == len(state.table.seen)
+        return table.mean(state.table), state.table.filled == len(state.table.seen)
 
     def step_length(self, problem: Problem, plan: Plan, stage: Stage, size: jax.Array) -> ArrayLike:
         """The step size at a sample of ``size`` batches.
@@ -161,7 +161,7 @@ class Solver:
         def saga_step(step: jax.Array, live: jax.Array, carry: tuple) -> tuple:
             point, trail, memory, slot = carry
             weights = point.weights
-            batch = problem.batch(slot.index, plan.batch_size)
+            batch = problem.batch(slot.place, plan.batch_size)
             gradient, memory = table.visit(
                 memory,
                 slot,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dynajax import _random
 from dynajax._engine.metric import Metric
@@ -20,6 +21,7 @@ VERSION = 1
 _MARGIN = 0.5
 # A perfect fit has no objective to be relative to, so it counts as this share of the initial one.
 _LEAST_OBJECTIVE = 1e-4
+_QUADRATIC_NOISE = 0.01  # of the objective
 _TOLERATED_RISE = 0.1  # of the initial objective
 
 
@@ -45,7 +47,7 @@ _ADVICE = {
     Status.CONVERGED: "the gap is within the tolerance",
     Status.OUT_OF_BUDGET: f"the budget ran out; raise max_passes, or resume from result.state. {_SEPARABLE}",
     Status.DIVERGED: "the weights or the objective overflowed; shorten step_size, or leave it to the solver",
-    Status.PRECISION_LIMIT: f"rounding stops progress; use float64 (jax_enable_x64) or a larger tol. {_SEPARABLE}",
+    Status.PRECISION_LIMIT: f"rounding stops progress; use jax_enable_x64 or a larger tol. {_SEPARABLE}",
     Status.INVALID_INPUT: "the input is invalid, or the objective is not finite at the start",
 }
 
@@ -60,7 +62,7 @@ class Goal(NamedTuple):
     """
 
     tol: jax.Array
-    statistical: jax.Array
+    statistical: jax.Array | np.bool_
     budget: jax.Array
 
     @property
@@ -101,7 +103,7 @@ class Polish(NamedTuple):
         moves: The last changes of the weights, in a ring of which `pairs` have been written.
         changes: The changes of the gradient that went with them.
         products: Each move's product with each change that is no older.
-        count: How many points have been tried.
+        tries: How many points have been tried.
         best: The objective and the gap when either last improved, `stalled` tries ago.
     """
 
@@ -113,7 +115,7 @@ class Polish(NamedTuple):
     changes: jax.Array
     products: jax.Array
     pairs: jax.Array
-    count: jax.Array
+    tries: jax.Array
     best: jax.Array
     stalled: jax.Array
 
@@ -134,6 +136,11 @@ class Accuracy(NamedTuple):
     initial: jax.Array
     noise: jax.Array
     optimism: jax.Array
+
+    @property
+    def quadratic(self) -> jax.Array:
+        """Whether rows are so many that, within the noise, Newton's step can be trusted without a look."""
+        return self.noise <= _QUADRATIC_NOISE * jnp.abs(self.objective)
 
     def tolerated(self, value: jax.Array) -> jax.Array:
         """The most that the objective may rise to from a value before stochastic steps count as failed."""
@@ -212,7 +219,7 @@ class State(NamedTuple):
     @property
     def review_seed(self) -> jax.Array:
         """Random bits that differ from one review to the next, wherever a run was paused."""
-        return _random.scramble(self.seed, self.step + (0 if self.polish is None else self.polish.count))
+        return _random.scramble(self.seed, self.step + (0 if self.polish is None else self.polish.tries))
 
     def ending(self, condition: jax.Array, status: Status) -> "State":
         """The state with the given status if the condition holds and it had none."""

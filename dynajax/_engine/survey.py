@@ -18,9 +18,9 @@ from dynajax._problems import inputs
 from dynajax._problems.base import Problem
 
 _SKETCH_WIDTH = 7
+_MOST_GROUP = 64
 _LEAST_SCORE = 0.5  # where a typical row scores one
 _HEADROOM = 32  # a score is capped at this many times what would make a row certain among typical ones
-_GROUP = 64  # rows per leaf of the search for a draw
 
 
 class Survey(NamedTuple):
@@ -34,7 +34,7 @@ def empty(problem: Problem, plan: Plan) -> Survey:
     """A survey of no rows."""
     if plan.sample_rows == problem.num_rows:
         return Survey(None, jnp.int32(0))
-    padded = -(-problem.num_rows // _GROUP) * _GROUP
+    padded = -(-problem.num_rows // _MOST_GROUP) * _MOST_GROUP
     return Survey(jnp.zeros(padded, problem.initial.dtype), jnp.int32(0))
 
 
@@ -76,16 +76,18 @@ def draw(survey: Survey, problem: Problem, size: int, seed: jax.Array) -> tuple[
     """
     if survey.scores is None or size == problem.num_rows:
         return problem.reweighted(1 / problem.num_rows), jnp.ones(problem.num_rows, problem.initial.dtype)
-    scores = survey.scores.reshape(-1, _GROUP)
+    # A draw finds its group of rows by a search, then its row by a scan. This width balances the two.
+    width = min(_MOST_GROUP, 2 ** ((problem.num_rows // size).bit_length() // 2 + 1))
+    scores = survey.scores.reshape(-1, width)
     certain = jnp.maximum(scores.sum() / size, _LEAST_SCORE)
     ends = jnp.cumsum(jnp.minimum(scores, certain).sum(1))
     offset = (_random.below(seed, 0, 1024).astype(scores.dtype) + 0.5) / 1024
     marks = (jnp.arange(size, dtype=scores.dtype) + offset) * certain
     group = jnp.minimum(jnp.searchsorted(ends, marks), len(ends) - 1)
     chances = jnp.minimum(scores[group], certain)
-    to_end = chances @ jnp.tri(_GROUP, dtype=scores.dtype)  # from each row's start to its group's end
+    to_end = chances @ jnp.tri(width, dtype=scores.dtype)  # from each row's start to its group's end
     member = jnp.maximum(jnp.sum(to_end > (ends[group] - marks)[:, None], 1) - 1, 0)
-    indices = jnp.minimum(group * _GROUP + member, problem.num_rows - 1)
+    indices = jnp.minimum(group * width + member, problem.num_rows - 1)
     stands_for = jnp.where(
         marks < ends[-1], certain / jnp.clip(survey.scores[indices], _LEAST_SCORE, certain), 0
     )

@@ -15,14 +15,14 @@ class Table(NamedTuple):
     Attributes:
         entries: One slot per sample, along axis 0.
         seen: Which slots hold a gradient.
-        count: How many do.
+        filled: How many do.
         total: The sum of those gradients.
         error: What rounding has lost from ``total``, so that it does not drift (Kahan summation).
     """
 
     entries: PyTree
     seen: jax.Array
-    count: jax.Array
+    filled: jax.Array
     total: PyTree
     error: PyTree
 
@@ -34,7 +34,7 @@ class Slot(NamedTuple):
     then reads the next step's slot and carries it, works in place.
     """
 
-    index: jax.Array
+    place: jax.Array
     entries: PyTree
     seen: jax.Array
 
@@ -44,7 +44,7 @@ def empty(size: int, entry: PyTree, gradient: PyTree) -> Table:
     return Table(
         entries=jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), entry),
         seen=jnp.zeros(size, bool),
-        count=jnp.zeros((), jnp.int32),
+        filled=jnp.zeros((), jnp.int32),
         total=jax.tree.map(jnp.zeros_like, gradient),
         error=jax.tree.map(jnp.zeros_like, gradient),
     )
@@ -58,7 +58,7 @@ def forget(table: Table, condition: jax.Array) -> Table:
 
 def mean(table: Table) -> PyTree:
     """The mean gradient of the samples seen so far."""
-    return jax.tree.map(lambda total: total / jnp.maximum(table.count, 1).astype(total.dtype), table.total)
+    return jax.tree.map(lambda total: total / jnp.maximum(table.filled, 1).astype(total.dtype), table.total)
 
 
 def read(table: Table, index: jax.Array) -> Slot:
@@ -97,12 +97,12 @@ def visit(
     total = jax.tree.map(jnp.add, table.total, owed)
     error = jax.tree.map(lambda owed, new, old: owed - (new - old), owed, total, table.total)
     entries, seen = jax.tree.map(
-        lambda leaf, new: _write(leaf, slot.index, new, counted),
+        lambda leaf, new: _write(leaf, slot.place, new, counted),
         (table.entries, table.seen),
         (entries, slot.seen | counted),
     )
-    count = table.count + jnp.sum(~slot.seen & counted, dtype=jnp.int32)
-    return estimate, Table(entries, seen, count, total, error)
+    filled = table.filled + jnp.sum(~slot.seen & counted, dtype=jnp.int32)
+    return estimate, Table(entries, seen, filled, total, error)
 
 
 def where(mask: jax.Array, chosen: jax.Array, other: Any) -> jax.Array:

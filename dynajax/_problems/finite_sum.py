@@ -79,7 +79,7 @@ class FiniteSum(Problem):
 
     data: PyTree
     loss_fn: Callable[[PyTree, PyTree], jax.Array] = static()
-    structure: jax.tree_util.PyTreeDef = static()  # noqa: RUF009
+    structure: jax.tree_util.PyTreeDef = static()
     shapes: tuple[tuple[int, ...], ...] = static()
 
     @property
