@@ -118,9 +118,7 @@ def _strengths(problem: LinearModel, l2: Any, l1: Any) -> tuple[list, list]:
         if name not in given:
             return [None] * length
         values = np.broadcast_to(given[name], (length, *given[name].shape[1:]))
-        return [
-            inputs.strength(name, v, problem.num_columns, problem.unit.dtype, inputs.Checks()) for v in values
-        ]
+        return [inputs.strength(name, v, problem.width, problem.unit.dtype, inputs.Checks()) for v in values]
 
     return each("l2"), each("l1")
 
@@ -161,7 +159,9 @@ def _penalised(problem: LinearModel, l2: np.ndarray | None, l1: np.ndarray | Non
     if l1 is not None:
         penalty: Any = problem.penalty or penalties.L1(l1)
         replace: Any = getattr(type(penalty), "_replace", dataclasses.replace)
-        problem = dataclasses.replace(problem, penalty=replace(penalty, strength=jnp.asarray(l1)))
+        problem = dataclasses.replace(
+            problem, penalty=replace(penalty, strength=problem.of_kept(jnp.asarray(l1)))
+        )
     return problem if l2 is None else problem.with_l2(l2)
 
 

@@ -9,6 +9,7 @@ import reference
 import scipy.sparse
 from jax.experimental import sparse as jax_sparse
 from scipy.special import logit
+from sklearn.linear_model import LogisticRegression
 
 import dynajax
 
@@ -113,3 +114,25 @@ def test_a_full_matrix_in_a_sparse_format():
     X, y = reference.dataset("logistic")
     problem = dynajax.linear_model(scipy.sparse.csc_array(X), y, "logistic", sample_weight=np.ones(len(y)))
     assert reference.Model(X, y, "logistic").gap(dynajax.solve(problem).params) < 1e-6
+
+
+def test_empty_columns_cost_no_state_and_survive_paths_and_warm_starts():
+    problem = dynajax.linear_model(X, Y, "logistic", l1=4e-3)
+    result = dynajax.solve(problem)
+    assert result.state.weights.size < 2 * len(USED)
+    assert dynajax.solve(problem, params=result.params).passes < result.passes / 2
+    along = dynajax.path(problem, l1=[1e-2, 4e-3]).params
+    np.testing.assert_allclose(along.coef[1], result.params.coef, atol=0.02)
+
+
+@pytest.mark.parametrize(("loss", "l1"), [("softmax", 0), ("logistic", 2e-4)])
+def test_more_used_columns_than_a_matrix_preconditioner_takes(loss, l1):
+    rng = np.random.default_rng(2)
+    wide = scipy.sparse.random_array((1500, 1200), density=0.01, rng=rng, dtype=np.float32).tocsr()
+    y = (wide @ rng.standard_normal((1200, 3)) + rng.gumbel(size=(1500, 3))).argmax(1)
+    y = y if loss == "softmax" else (y > 0).astype(int)
+    peer = LogisticRegression(C=1 / (1500 * (1e-3 + l1)), l1_ratio=l1 / (1e-3 + l1), solver="saga", tol=1e-8)
+    peer.set_params(max_iter=5000, random_state=0).fit(wide.toarray().astype(float), y)
+    result = dynajax.solve(dynajax.linear_model(wide, y, loss, l2=1e-3, l1=l1))
+    assert result.converged
+    np.testing.assert_allclose(result.params.coef, np.squeeze(peer.coef_.T), atol=5e-3)

@@ -56,7 +56,7 @@ class Sampler:
             began = self.sweep_start(step)
             shuffled = _random.permute(_random.scramble(seed, began), step - began, self.num_batches)
             first_size, began_admitting = schedules.locate(self.table, self.num_batches, began)
-            admitted = listed - first_size + began_admitting if self.visit_new else 0
+            admitted = listed - first_size + began_admitting.astype(step.dtype) if self.visit_new else 0
             index = jnp.where(step < self.length, (step - began - admitted) % size, shuffled)
         else:
             index = _random.below(seed, step, size)

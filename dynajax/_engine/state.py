@@ -47,7 +47,9 @@ _ADVICE = {
     Status.CONVERGED: "the gap is within the tolerance",
     Status.OUT_OF_BUDGET: f"the budget ran out; raise max_passes, or resume from result.state. {_SEPARABLE}",
     Status.DIVERGED: "the weights or the objective overflowed; shorten step_size, or leave it to the solver",
-    Status.PRECISION_LIMIT: f"rounding stops progress; use jax_enable_x64 or a larger tol. {_SEPARABLE}",
+    Status.PRECISION_LIMIT: (
+        f"rounding stops progress; use float64 (jax_enable_x64) or a larger tol. {_SEPARABLE}"
+    ),
     Status.INVALID_INPUT: "the input is invalid, or the objective is not finite at the start",
 }
 
