@@ -71,6 +71,17 @@ squared_hinge-l2-20011x7-float32-
 """.split()  # noqa: SIM905
 
 
+# Cases that once failed, each in its own way.
+HARD = """
+softmax-l1-12x30-float64-:14
+softmax-l1-12x30-float64-:11
+log_cosh-l2-400x9-float64-wn:5
+squared-l1-1x3-float32-n:11
+poisson-l2-3x2-float32-o:4
+logistic-l1-20011x7-float32-:20
+""".split()  # noqa: SIM905
+
+
 def log_cosh(prediction, target):
     return jnp.logaddexp(prediction - target, target - prediction) - np.log(2).item()
 
@@ -266,3 +277,10 @@ def test_fits_agree_with_the_reference(family, request):
         request.getfixturevalue("x64")
     faults = list(filter(None, map(fault, selection()[family])))
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("case", HARD)
+def test_hard_cases_agree_with_the_reference(case, request):
+    if "float64" in case:
+        request.getfixturevalue("x64")
+    assert fault(case) is None

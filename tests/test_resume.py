@@ -1,5 +1,7 @@
 """Carrying on from a state, from parameters, and with more rows."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -131,3 +133,14 @@ def test_appended_rows_may_be_unlike_the_old_ones():
     order = np.argsort(X[:, 0] + Y / 4)
     old = dynajax.solve(build(X[order[: N // 2]], Y[order[: N // 2]]))
     assert MODEL.gap(dynajax.solve(build(X[order], Y[order]), state=old.state).params) < 1e-6
+
+
+def test_a_state_stored_by_version_one_opens_whole():
+    rows = np.arange(6000)
+    X = np.stack([rows % 7, rows % 11, rows % 13], 1).astype(np.float32)
+    problem = dynajax.linear_model(X, (rows * 7919 % 17) < X[:, 0] + 4, "logistic", l2=1e-3)
+    with np.load(Path(__file__).parent / "state_version_1.npz") as stored:
+        opened = dynajax.solve(problem, tol=0, max_passes=0, state=stored).state.arrays()
+        for name in set(stored) - {"work", "status"}:
+            np.testing.assert_allclose(opened[name], stored[name], rtol=1e-6, err_msg=name)
+        assert dynajax.solve(problem, state=stored).converged

@@ -46,7 +46,7 @@ def certify(
     """
     weights, seed = state.weights, state.review_seed
     sample, _ = survey.draw(state.survey, problem, plan.check_rows, seed)
-    residual, free, slack = _residual(problem, state, gradient, newton)
+    residual, free, slack = _residual(problem, state, gradient, newton, target)
     diagonal = ridge(problem, state.metric)
     stiffness = _MOST_STIFFNESS if plan.exact_metric or plan.rank < len(weights) else _KRONECKER_STIFFNESS
 
@@ -159,7 +159,7 @@ def noise(
 
 
 def _residual(
-    problem: Problem, state: State, gradient: jax.Array, newton: proximal.Point
+    problem: Problem, state: State, gradient: jax.Array, newton: proximal.Point, target: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradient over the weights that may move, which those are, and the rest of the gap.
 
@@ -175,4 +175,10 @@ def _residual(
     error = _RIDGE * jnp.finfo(gradient.dtype).eps * jnp.abs(newton.weights) / state.metric.scale**2
     subgradient = jnp.where(jnp.abs(derivative - newton.subgradient) < error, derivative, newton.subgradient)
     excess = proximal.slope(problem, newton.weights, state.weights, -subgradient)
-    return free * (gradient + subgradient), free, jnp.abs(excess)
+    # A faint pull along a flat direction has a huge decrement, but can gain no more than its own term.
+    scale = state.metric.scale
+    faint = (subgradient == derivative) & (
+        jnp.abs(derivative) * scale * jnp.sum(jnp.abs(state.weights) / scale) < target / 8
+    )
+    excess = jnp.abs(excess) + jnp.sum(jnp.abs(faint * derivative * state.weights))
+    return free * (gradient + ~faint * subgradient), free, excess
