@@ -77,7 +77,7 @@ def table(rows=500_000):
     return Dataset(X, rng.poisson(rate).astype(np.float32), "poisson", 1e-5)
 
 
-def probe(rows=50_000, columns=512, classes=200):
+def probe(rows=20_000, columns=512, classes=200):
     """Like a network's last layer: correlated, non-negative features, and classes that come in families."""
     rng = np.random.default_rng(0)
     y = rng.integers(classes, size=rows)

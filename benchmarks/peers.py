@@ -17,8 +17,8 @@ def suitable(data):
     sparse, (_, columns) = scipy.sparse.issparse(data.X), data.X.shape
     small = columns * (data.y.max() + 1 if data.loss == "softmax" else 1) <= 2000
     solvers = {
-        "lbfgs": not data.l1,
         "newton-cholesky": not data.l1 and small,
+        "lbfgs": not data.l1,
         "newton-cg": not data.l1 and data.loss != "poisson",
         "saga": data.loss != "poisson",
     }

@@ -9,6 +9,7 @@ credited with the time, interpolated, at which its gap crosses the goal, as if i
 import argparse
 import itertools
 import math
+import re
 from pathlib import Path
 
 import datasets
@@ -68,9 +69,13 @@ def crossing(seconds, gaps, goal):
     return np.inf
 
 
-def race(name, data, limit, ax):
+def race(name, data, chosen, limit, ax):
     goals = {"statistical": (data.statistical, {"tol": "statistical"}), "1e-6": (PRECISE, {})}
-    curves = {peer: curve(fit, data, limit) for peer, fit in peers.suitable(data).items()}
+    curves = {}
+    for peer, fit in peers.suitable(data).items():
+        if re.search(chosen, peer):
+            curves[peer] = curve(fit, data, limit)
+            limit = min(limit, crossing(*curves[peer], PRECISE))  # a later peer has lost by then
     points = []
     for accuracy, (goal, options) in goals.items():
         seconds, passes, gaps = ours(data, **options)
@@ -108,6 +113,7 @@ def main():
     parser.add_argument(
         "--limit", type=float, default=5, help="seconds after which a peer is not run for longer"
     )
+    parser.add_argument("--peers", default="", help="a regular expression that their names must match")
     parser.add_argument("--plot", default="race.png")
     args = parser.parse_args()
     columns = min(3, len(args.names))
@@ -120,7 +126,7 @@ def main():
         if name is None:
             ax.remove()
         else:
-            race(Path(name).name.split(".")[0], load(name), args.limit, ax)
+            race(Path(name).name.split(".")[0], load(name), args.peers, args.limit, ax)
     figure.savefig(args.plot, dpi=90)
 
 

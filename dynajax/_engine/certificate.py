@@ -18,7 +18,7 @@ _SUBGRADIENT_ERROR = 1e-10
 _LEAST_DEPTH = 4  # iterations in an exact metric, so that a flat direction shows
 _MAX_ITERATIONS = 500
 # The most that a metric is taken to overstate the curvature of any direction.
-_MOST_STIFFNESS, _KRONECKER_STIFFNESS = 1e6, 1e3
+_MOST_STIFFNESS, _KRONECKER_STIFFNESS = 1e6, 300
 _HOPELESS = 10  # a gap this many times the target need not be known better
 _NOISE_DIMENSIONS = 256  # random directions in all, enough to average over
 

@@ -9,7 +9,7 @@ from dynajax._engine.plan import Plan
 from dynajax._engine.state import Goal, State, Status
 from dynajax._problems.base import Problem
 
-_MOST_OPTIMISM = 16
+_MISSED, _MOST_OPTIMISM = 4, 16  # factors between a certificate and the estimate that prompted it
 _NEWTON_GAIN = 6  # the least by which a step in an exact metric is expected to divide a small gap
 _PERFECT = 256  # times the gap of rounding
 _ROUGH_DOUBT = 2  # of an estimate in a metric that is not the Hessian, beyond its usual optimism
@@ -94,7 +94,9 @@ def _assess(
             state = state._replace(accuracy=accuracy._replace(gap=gap + rounding, optimism=optimism))
             if state.polish is not None:
                 # The quasi-Newton model has missed a direction, which Newton's step has found.
-                missed = jnp.isfinite(gap) & (gap > _MOST_OPTIMISM * estimate)
+                missed = jnp.isfinite(gap) & (
+                    gap > (_MISSED if problem.smooth else _MOST_OPTIMISM) * estimate
+                )
                 direction = jnp.where(
                     missed, polish.onto_face(problem, state, direction), state.polish.direction
                 )

@@ -165,7 +165,7 @@ def make(
             sampler,
             max(start, least // batch_size),
             device.scan,
-            2 if exact_metric or refresh_every <= 2 else 4,
+            2 if exact_metric else 4,
         ),
         scan_length=device.scan if num_batches >= device.scan else 1,
         tile=tile,
