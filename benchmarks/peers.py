@@ -1,5 +1,6 @@
 """Other solvers on the same objective. Each is ``fit(dataset, iterations) -> (coef, intercept)``."""
 
+import dataclasses
 import functools
 import warnings
 
@@ -10,6 +11,13 @@ import optax
 import scipy.sparse
 
 NEVER = 1e-14  # a tolerance that leaves the stopping to the iteration count
+
+
+def in_best_dtype(data):
+    """float32 is quicker, but Newton's method needs float64 for columns in very unlike units."""
+    if scipy.sparse.issparse(data.X) or data.X.std(0).max() < 100 * np.median(data.X.std(0)):
+        return data
+    return dataclasses.replace(data, X=data.X.astype(float))
 
 
 def suitable(data):

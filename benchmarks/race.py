@@ -48,13 +48,13 @@ def ours(data, **goal):
     return np.median(seconds), np.median([passes for _, passes in fits]), gaps
 
 
-def curve(fit, data, limit):
+def curve(fit, data, optimum, limit):
     """Seconds and gaps for growing iteration counts, until the gap or the time limit is reached."""
     points, iterations = [], 1
     fit(data, 1)  # imports and compiles
     while not points or (points[-1][0] < limit and points[-1][1] > PRECISE and iterations < 10_000):
         seconds, params = timed(fit, data, iterations)
-        points.append((seconds, data.objective(*params) - data.optimum))
+        points.append((seconds, data.objective(*params) - optimum))
         iterations = max(iterations + 1, 2 * iterations if iterations >= 8 else int(1.5 * iterations))
     return np.array(points).T
 
@@ -71,10 +71,10 @@ def crossing(seconds, gaps, goal):
 
 def race(name, data, chosen, limit, ax):
     goals = {"statistical": (data.statistical, {"tol": "statistical"}), "1e-6": (PRECISE, {})}
-    curves = {}
+    curves, theirs = {}, peers.in_best_dtype(data)
     for peer, fit in peers.suitable(data).items():
         if re.search(chosen, peer):
-            curves[peer] = curve(fit, data, limit)
+            curves[peer] = curve(fit, theirs, data.optimum, limit)
             limit = min(limit, crossing(*curves[peer], PRECISE))  # a later peer has lost by then
     points = []
     for accuracy, (goal, options) in goals.items():
