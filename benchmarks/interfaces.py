@@ -16,7 +16,7 @@ from timing import first_and_later, print_head, print_row, timed
 import dynajax
 from dynajax.sklearn import DynaSAGAClassifier
 
-SHAPES = [(10**3, 10), (10**5, 10), (10**7, 10), (10**5, 300), (20_000, 2000), (10_000, 10_000)]
+SHAPES = [(10**3, 10), (10**5, 10), (10**7, 10), (10**5, 300), (20_000, 2000), (4000, 10_000)]
 
 
 def example_loss(params, example):

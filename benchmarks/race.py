@@ -7,6 +7,7 @@ credited with the time, interpolated, at which its gap crosses the goal, as if i
 """
 
 import argparse
+import contextlib
 import itertools
 import math
 import re
@@ -74,8 +75,9 @@ def race(name, data, chosen, limit, ax):
     curves, theirs = {}, peers.in_best_dtype(data)
     for peer, fit in peers.suitable(data).items():
         if re.search(chosen, peer):
-            curves[peer] = curve(fit, theirs, data.optimum, limit)
-            limit = min(limit, crossing(*curves[peer], PRECISE))  # a later peer has lost by then
+            with contextlib.suppress(np.linalg.LinAlgError):  # a peer that finds the Hessian singular is out
+                curves[peer] = curve(fit, theirs, data.optimum, limit)
+                limit = min(limit, crossing(*curves[peer], PRECISE))  # a later peer has lost by then
     points = []
     for accuracy, (goal, options) in goals.items():
         seconds, passes, gaps = ours(data, **options)
