@@ -106,6 +106,7 @@ def race(name, data, chosen, limit, ax):
     ax.lines[-1].set(marker="o", color="black")
     ax.axhline(data.statistical, color="grey", linestyle=":")
     ax.set(title=name, xscale="log", ylim=(PRECISE / 200, 3))
+    ax.tick_params(which="minor", labelbottom=False)
     ax.legend(fontsize="x-small")
 
 
@@ -121,7 +122,7 @@ def main():
     columns = min(3, len(args.names))
     rows = -(-len(args.names) // columns)
     figure, axes = pyplot.subplots(
-        rows, columns, figsize=(4 * columns, 3.2 * rows), layout="constrained", squeeze=False
+        rows, columns, figsize=(4 * columns + 2, 3.4 * rows), layout="constrained", squeeze=False
     )
     print_head("problem", "size", "accuracy", "dynajax", "passes", "fastest peer", "lead")
     for name, ax in itertools.zip_longest(args.names, axes.flat):
