@@ -18,7 +18,7 @@ import jax
 import libsvm
 import numpy as np
 import peers
-from matplotlib import pyplot
+from matplotlib import pyplot, ticker
 from timing import print_head, print_row, timed
 
 import dynajax
@@ -106,6 +106,7 @@ def race(name, data, chosen, limit, ax):
     ax.lines[-1].set(marker="o", color="black")
     ax.axhline(data.statistical, color="grey", linestyle=":")
     ax.set(title=name, xscale="log", ylim=(PRECISE / 200, 3))
+    ax.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
     ax.tick_params(which="minor", labelbottom=False)
     ax.legend(fontsize="x-small")
 

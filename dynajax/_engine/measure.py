@@ -97,9 +97,10 @@ def _assess(
                 missed = jnp.isfinite(gap) & (
                     gap > (_MISSED if problem.smooth else _MOST_OPTIMISM) * estimate
                 )
-                direction = jnp.where(
-                    missed, polish.onto_face(problem, state, direction), state.polish.direction
-                )
+                direction = polish.onto_face(problem, state, direction)
+                if not problem.smooth:
+                    missed &= ~_chases_rounding(problem, state, direction, gap)
+                direction = jnp.where(missed, direction, state.polish.direction)
                 state = state._replace(polish=state.polish._replace(direction=direction))
             state = state.ending(gap + rounding <= target, Status.CONVERGED)
             return state.ending((gap <= target) & (rounding > target / 2), Status.PRECISION_LIMIT)
@@ -119,3 +120,10 @@ def _leap(state: State, newton: proximal.Point, gap: jax.Array, target: jax.Arra
     )
     landed = state._replace(**newton._asdict(), accuracy=state.accuracy._replace(gap=gap), polish=unmeasured)
     return _loops.select(gap <= target, landed, state).ending(gap <= target, Status.CONVERGED)
+
+
+def _chases_rounding(problem: Problem, state: State, direction: jax.Array, gain: jax.Array) -> jax.Array:
+    """Whether a step raises the penalty for a gain that the gradient's rounding alone could promise."""
+    error = jnp.finfo(gain.dtype).eps * jnp.sqrt(jnp.abs(state.accuracy.objective)) / state.metric.scale
+    rise = jnp.sum(problem.nonsmooth(state.weights + direction) - problem.nonsmooth(state.weights))
+    return (rise > 0) & (gain <= jnp.sum(error * jnp.abs(direction)))
