@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from tqdm.auto import tqdm
 
-from dynajax import _random
+from dynajax import _blas, _random
 from dynajax._engine.solver import Solver
 from dynajax._engine.state import Goal, State, Status
 from dynajax._problems import inputs
@@ -85,10 +85,10 @@ def eagerly(
             if not running:
                 break
             started, before = time.perf_counter(), work
-            state = _advance(
-                solver, problem, state, goal, np.int32(min(work + chunk, next_record, _random.MAX_SIZE))
-            )
-            work, running = np.array(state.work).item(), np.array(state.status) == Status.RUNNING
+            pause = np.int32(min(work + chunk, next_record, _random.MAX_SIZE))
+            with _blas.single_threaded():
+                state = _advance(solver, problem, state, goal, pause)
+                work, running = np.array(state.work).item(), np.array(state.status) == Status.RUNNING
             if timed:
                 speed = (work - before) / (time.perf_counter() - started)
                 chunk = max(1, chunk // 2, min(4 * chunk, int(speed * _CHUNK_SECONDS)))

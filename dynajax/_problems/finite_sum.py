@@ -11,7 +11,7 @@ import numpy as np
 
 from dynajax import _random
 from dynajax._problems import inputs, shards
-from dynajax._problems.base import Curvature, Problem, Rows, secant, source_of, static
+from dynajax._problems.base import Curvature, Problem, Rows, secant, shuffle, static
 
 PyTree = Any
 
@@ -202,8 +202,7 @@ def _assemble(
     axes: tuple[str, ...], loss_fn: Callable, structure: Any, shapes: tuple, per_row: PyTree, shared: tuple
 ) -> FiniteSum:
     (params, ridges, valid), num_rows = shared, len(jax.tree.leaves(per_row)[0])
-    shuffle = Rows(num_rows, indices=source_of(jnp.arange(num_rows), num_rows))
-    data, row_weights = jax.tree.map(shuffle.of, per_row)
+    data, row_weights = jax.tree.map(shuffle(num_rows).of, per_row)
     problem = FiniteSum(
         data=data,
         row_weights=row_weights,
