@@ -118,7 +118,13 @@ def _strengths(problem: LinearModel, l2: Any, l1: Any) -> tuple[list, list]:
         if name not in given:
             return [None] * length
         values = np.broadcast_to(given[name], (length, *given[name].shape[1:]))
-        return [inputs.strength(name, v, problem.width, problem.unit.dtype, inputs.Checks()) for v in values]
+        rows = [inputs.strength(name, v, problem.width, problem.unit.dtype, inputs.Checks()) for v in values]
+        if values.ndim > 1 and problem.ties is not None and not all(map(problem.ties.allows, rows)):
+            raise ValueError(
+                f"{name} differs between equal columns of X, which the problem has merged; "
+                "give linear_model an l2 for each column to keep them apart"
+            )
+        return rows
 
     return each("l2"), each("l1")
 
@@ -159,9 +165,8 @@ def _penalised(problem: LinearModel, l2: np.ndarray | None, l1: np.ndarray | Non
     if l1 is not None:
         penalty: Any = problem.penalty or penalties.L1(l1)
         replace: Any = getattr(type(penalty), "_replace", dataclasses.replace)
-        problem = dataclasses.replace(
-            problem, penalty=replace(penalty, strength=problem.of_kept(jnp.asarray(l1)))
-        )
+        strength = jnp.asarray(l1) if problem.ties is None else problem.ties.lasso(jnp.asarray(l1))
+        problem = dataclasses.replace(problem, penalty=replace(penalty, strength=strength))
     return problem if l2 is None else problem.with_l2(l2)
 
 

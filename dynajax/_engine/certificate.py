@@ -9,7 +9,7 @@ from dynajax import _random
 from dynajax._engine import proximal, survey, tiles
 from dynajax._engine.metric import Metric
 from dynajax._engine.plan import Plan
-from dynajax._engine.state import State
+from dynajax._engine.state import Goal, State, Status
 from dynajax._problems.base import Problem
 
 _RIDGE = 100  # in roundings of one row's curvature: what rounding puts into flat directions is no gap
@@ -20,6 +20,7 @@ _MAX_ITERATIONS = 500
 # The most that a metric is taken to overstate the curvature of any direction.
 _MOST_STIFFNESS, _KRONECKER_STIFFNESS = 1e6, 300
 _HOPELESS = 10  # a gap this many times the target need not be known better
+_NOISE_ROWS = 2**14  # are enough
 _NOISE_DIMENSIONS = 256  # random directions in all, enough to average over
 
 
@@ -127,6 +128,13 @@ def certify(
     return jax.lax.while_loop(again, attempt, start)[2:]
 
 
+def accept_estimate(problem: Problem, state: State, goal: Goal, trusted: jax.Array) -> State:
+    """End a run that asks for no more than statistical accuracy, if the estimate of its gap shows that."""
+    gap = state.accuracy.gap + rounding_gap(problem, state)
+    met = gap <= state.accuracy.target(goal, problem.attains_zero)
+    return state.ending(goal.statistical & trusted & met, Status.CONVERGED)
+
+
 def ridge(problem: Problem, metric: Metric) -> jax.Array:
     """The problem's ridge, and enough more that the Hessian has an inverse."""
     error = max(float(jnp.finfo(metric.per_row.dtype).eps), 0 if problem.smooth else _SUBGRADIENT_ERROR)
@@ -145,6 +153,12 @@ def noise(
 
     That fit's gradient on all rows is the mean of the rows' gradients with random signs.
     """
+    if sample.num_rows > 2 * _NOISE_ROWS and sample.smooth and state.survey.scores is None:
+        share = sample.num_rows / _NOISE_ROWS
+        sample, stands_for = (
+            sample.batch(0, _NOISE_ROWS).reweighted(share),
+            jnp.full_like(stands_for, share)[:_NOISE_ROWS],
+        )
     draws = min(8, -(-_NOISE_DIMENSIONS // state.weights.size))
     signs = _random.signs(_random.scramble(seed, problem.shard), (draws, sample.num_rows), stands_for.dtype)
     factors = jnp.where(stands_for > 0, signs * jax.lax.rsqrt(stands_for), 0)

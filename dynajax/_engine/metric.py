@@ -102,7 +102,12 @@ def identity(weights: jax.Array, rank: int, core_rank: int, seed: jax.Array) -> 
 
 
 def fit(
-    previous: Metric, sample: Problem, weights: jax.Array, extra_rows: ArrayLike, seed: jax.Array
+    previous: Metric,
+    sample: Problem,
+    weights: jax.Array,
+    extra_rows: ArrayLike,
+    polishing: jax.Array,
+    seed: jax.Array,
 ) -> Metric:
     """The metric of a sample whose row weights sum to one.
 
@@ -110,9 +115,8 @@ def fit(
     directions that the sample has barely seen.
     """
     curvature, shape = sample.curvature(weights, seed), previous.scale.shape
-    ridge = (
-        _DIAGONAL_RIDGE if previous.basis is None else 1
-    ) * sample.l2.ravel() + extra_rows * curvature.per_row
+    ridge = jnp.where(polishing & (previous.basis is None), _DIAGONAL_RIDGE, 1) * sample.l2.ravel()
+    ridge += extra_rows * curvature.per_row
     scale = jax.lax.rsqrt(jnp.maximum(curvature.diagonal + ridge, jnp.finfo(weights.dtype).tiny ** 0.5))
     fitted = previous._replace(scale=scale.reshape(shape), per_row=curvature.per_row.reshape(shape))
     if previous.basis is None:

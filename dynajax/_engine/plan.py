@@ -17,6 +17,7 @@ _LOW_RANK = 64
 _SAMPLE_ROWS = 4096
 _SAMPLE_ROWS_PER_COLUMN = 8
 _CHECK_ROWS_PER_WEIGHT = 4
+_SURVEY_PARTS, _LEAST_SURVEY = 16, 1024
 _START_BATCHES = 8
 _LEAST_BATCHES = 64  # fewer would not keep up with the growing sample
 _EXACT_REFRESH, _ROUGH_REFRESH, _MOST_REFRESH = 4, 8, 32  # the most for an exact metric; the range for others
@@ -25,7 +26,7 @@ _LEAST_MEMORY, _EXACT_MEMORY, _MOST_MEMORY = 3, 10, 40
 _READ = 16  # of a number from memory
 _REVIEW = 2**24
 _NEGLIGIBLE = 2**29
-_STEP_SWEEPS = 20  # over the weights, by one step
+_STEP_SWEEPS = 40  # over the weights, by one step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Plan:
         stage_ends: The steps within the schedule after which the run is reviewed.
         scan_length: Steps per scan.
         tile: Rows to read at a time in a full pass.
+        survey_tile: Rows to score at a time, few enough that most are scored in a late metric.
         rank: The number of the metric's eigenvectors.
         core_rank: The number of them that its core spans.
         exact_metric: Whether the metric is the sample's Hessian and not a stand-in for it.
@@ -85,6 +87,7 @@ class Plan:
     stage_ends: tuple[int, ...]
     scan_length: int
     tile: int
+    survey_tile: int
     rank: int
     core_rank: int
     exact_metric: bool
@@ -150,6 +153,8 @@ def make(
     num_batches = -(-num_rows // batch_size)
     start_rows = _START_BATCHES * max(batch_size, least) if schedule.start is None else schedule.start
     start = min(num_batches, -(-start_rows // batch_size))
+    if schedule.start is None and rank == 0 and automatic:
+        start = min(start, -(-num_batches // 4))  # a step's work on the weights allows only few batches
     if schedule.start is None and start == num_batches and automatic:
         schedule = schedules.constant()  # nothing is left to grow
     sampler = Sampler(schedule.table(num_batches, batch_size), num_batches, schedule.visit_new, reshuffle)
@@ -169,6 +174,7 @@ def make(
         ),
         scan_length=device.scan if num_batches >= device.scan else 1,
         tile=tile,
+        survey_tile=min(tile, _even(num_rows, max(_LEAST_SURVEY, num_rows // _SURVEY_PARTS))),
         rank=rank,
         core_rank=core_rank,
         exact_metric=exact_metric,
@@ -188,8 +194,8 @@ def _even(num_rows: int, size: int) -> int:
 
 def _stage_ends(sampler: Sampler, start: int, scan: int, growth: int) -> tuple[int, ...]:
     """Stages grow by a factor, from the warm-up on, and end on a whole scan."""
-    ends, end = {0, sampler.length}, sampler.length // growth
-    while end >= 2 * start:
+    ends, end = {0, sampler.length}, max(sampler.length // growth, 2 * start)
+    while 2 * start <= end < sampler.length:
         ends.add(end // scan * scan)
         end //= growth
     return tuple(sorted(ends))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from dynajax import _loops
 from dynajax._engine import certificate, metric, survey, table
 from dynajax._engine.plan import Plan, Policy
-from dynajax._engine.state import Accuracy, Goal, Stage, State
+from dynajax._engine.state import Accuracy, Goal, Stage, State, Status
 from dynajax._problems.base import Problem
 
 _POLISH_EXTRA_ROWS = 0.01  # a line search needs little damping
@@ -42,7 +42,9 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
     if state.polish is not None:
         good, bad = state.polish.pairs, state.polish.tries - state.polish.pairs
         extra_rows *= 0.5 ** jnp.clip(good - bad, 0, _MOST_HALVINGS)  # good steps earn trust
-    fitted = metric.fit(state.metric, sample, state.weights, extra_rows.astype(state.weights.dtype), seed)
+    fitted = metric.fit(
+        state.metric, sample, state.weights, extra_rows.astype(state.weights.dtype), state.measuring, seed
+    )
     finite = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
     state = state._replace(metric=_loops.select(finite, fitted, state.metric))
 
@@ -54,9 +56,16 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
 
     # It takes a whole sample, and weights that have left the start, to tell the noise.
     ready = (size == plan.num_batches) & (state.measuring | (state.step > 0))
+    if plan.rank == 0:
+        # Wide rows are fitted ever more closely, and an early look would overstate their noise.
+        ready &= state.measuring | (state.step >= plan.sampler.length)
     state = state._replace(accuracy=_loops.when(goal.statistical & ready, find_noise, state.accuracy))
+    if plan.rank == 0 and policy.polishes:
+        undone = state.table.filled < plan.num_batches
+        state = certificate.accept_estimate(problem, state, goal, ~state.measuring & ~undone)
     if policy.adaptive:
-        state = state._replace(stage=_loops.when(~state.measuring, find_smoothness, state.stage))
+        steps_on = ~state.measuring & (state.status == Status.RUNNING.value)
+        state = state._replace(stage=_loops.when(steps_on, find_smoothness, state.stage))
     return state
 
 
@@ -109,5 +118,5 @@ def _smoothness(problem: Problem, plan: Plan, policy: Policy, state: State, seed
         batch = problem.batch((plan.sampler.first(state.seed) + index) % plan.num_batches, plan.batch_size)
         return metric.smoothness(batch, state.weights, precondition, seed)
 
-    probes = min(plan.num_batches, -(-_PROBED_ROWS // plan.batch_size))
+    probes = min(plan.num_batches, max(1, _PROBED_ROWS // plan.batch_size))
     return of(jnp.int32(0)) if probes == 1 else jnp.nanmax(jax.vmap(of)(jnp.arange(probes)))

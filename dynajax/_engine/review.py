@@ -86,22 +86,26 @@ def _close_stage(
     if leaps:
         # The table's mean is nearly the true gradient at the trail, so Newton's step from there is free.
         state = state._replace(**_loops.select(state.table.filled > 0, landed, state.point)._asdict())
-    estimate *= 1 / _LEAP_GAIN if leaps else accuracy.optimism
+    # On sparse rows the noise rests on the same diagonal as the estimate, so their ratio is about right.
+    calibrated = policy.polishes and (plan.exact_metric or plan.rank == 0)
+    estimate *= 1 / _LEAP_GAIN if calibrated else accuracy.optimism
     known = covered if policy.polishes else (policy.precondition | policy.adaptive | goal.wanted)
     estimate = jnp.where(complete & known, estimate, jnp.inf)
     target = accuracy.target(goal, problem.attains_zero)
 
-    trusted = goal.statistical & covered & plan.exact_metric & accuracy.quadratic
-    done = trusted & (estimate + certificate.rounding_gap(problem, state) <= target)
     measuring = estimate <= target
     if policy.polishes:
-        pays = leaps and not plan.few_batches
+        pays = plan.rank == 0 or (leaps and not plan.few_batches)
         stalled = complete & ~(pays & (estimate < stage.estimate / _LEAST_PROGRESS))
-        measuring = (estimate <= _NEAR * target) | stalled | (stage.failures >= _MAX_FAILURES)
+        near = (estimate <= _NEAR * target) & ~(goal.statistical & (plan.rank == 0))
+        measuring = near | stalled | (stage.failures >= _MAX_FAILURES)
     state = state._replace(
         measuring=measuring,
         stage=stage._replace(end=_next_end(plan, state.step), estimate=estimate),
         accuracy=accuracy._replace(gap=jnp.where(covered, estimate, jnp.inf)),
     )
     diverged = ~jnp.isfinite(state.weights).all() & (not policy.adaptive)
-    return state.ending(diverged, Status.DIVERGED).ending(done, Status.CONVERGED)
+    state = state.ending(diverged, Status.DIVERGED)
+    return (
+        certificate.accept_estimate(problem, state, goal, accuracy.quadratic) if plan.exact_metric else state
+    )

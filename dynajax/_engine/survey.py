@@ -52,19 +52,20 @@ def extend(
         return survey
     sketch, cap = metric.sketch(seed, _SKETCH_WIDTH), _HEADROOM * problem.num_rows / plan.sample_rows
 
-    def score(tile: Problem) -> jax.Array:
-        leverage = tile.leverage(weights, sketch)
+    def score(rows: Problem) -> jax.Array:
+        leverage = rows.leverage(weights, sketch)
         typical = inputs.geometric_mean(leverage[: inputs.PROBE_ROWS], jnp)
         return (
             jnp.where(leverage > 0, jnp.fmin(leverage / typical, cap), cap * jnp.isnan(leverage))
             + _LEAST_SCORE
         )
 
+    tile = plan.survey_tile
     first, length = (number * plan.batch_size for number in batches)
     # One tile more, for a run that wraps around the short last tile.
-    needed = jnp.minimum((first % plan.tile + length - 1) // plan.tile + 2, tiles.count(problem, plan.tile))
+    needed = jnp.minimum((first % tile + length - 1) // tile + 2, tiles.count(problem, tile))
     number = _loops.largest(needed - survey.tiles)
-    scores = tiles.fill(problem, plan.tile, score, survey.scores, first // plan.tile + survey.tiles, number)
+    scores = tiles.fill(problem, tile, score, survey.scores, first // tile + survey.tiles, number)
     return Survey(scores, jnp.maximum(needed, survey.tiles))
 
 

@@ -1,6 +1,5 @@
 """From any sparse matrix to `SparseRows`, on the host. The caller's matrix is never written to."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +19,6 @@ _DENSE_ADVANTAGE_FOR_CLASSES = 32
 _MAX_PIECE = 16
 _PIECE_COST = 3  # of adding a piece to its row, in entries
 _CHUNK = 2**17  # entries to cut at a time, within the cache
-_MOSTLY_USED = 0.75
-_WIDE = 32  # entries per column, up to which a pass takes all rows at once
 _LEAST_SLACK = 64  # pieces
 _MOST_MEAN = 2  # times what typical entries would give
 _SIZE_BITS = 4  # static sizes are rounded up to so many, so that data of a kind shares a compiled program
@@ -59,16 +56,6 @@ def column_counts(X: csr_array) -> np.ndarray:
     return _column_sums(X, np.ones(X.nnz, np.int32))
 
 
-def used_columns(counts: np.ndarray) -> np.ndarray | None:
-    """The columns with entries and a few without, unless that is most of them."""
-    used = counts > 0
-    number = int(_coarse(int(used.sum()) or 1))
-    if number > _MOSTLY_USED * len(counts):
-        return None
-    used[np.flatnonzero(~used)[: number - used.sum()]] = True
-    return np.flatnonzero(used)
-
-
 def is_faster_dense(X: csr_array, many_outputs: bool) -> bool:
     """Whether so many entries are stored that dense products win."""
     advantage = _DENSE_ADVANTAGE_FOR_CLASSES if many_outputs else DENSE_ADVANTAGE
@@ -76,7 +63,7 @@ def is_faster_dense(X: csr_array, many_outputs: bool) -> bool:
 
 
 def prepare(
-    X: csr_array, counts: np.ndarray, order: np.ndarray, intercept: bool, many_outputs: bool
+    X: csr_array, counts: np.ndarray, order: np.ndarray, intercept: bool
 ) -> tuple[SparseRows, Columns]:
     """Shuffle the rows and cut them into pieces. For an intercept, centre them and add a column of ones."""
     (num_rows, num_columns), dtype = X.shape, inputs.working_dtype(X.dtype)
@@ -89,31 +76,24 @@ def prepare(
         X = to_csr(csr_array((X.data - centre[X.indices], X.indices, X.indptr), X.shape))
         counts = column_counts(X)
 
-    def cut_columns() -> SparseRows:
-        by_column = X[order].tocsc()
-        by_column.resize(num_rows, num_columns + intercept)
-        return _cut(by_column.T, np.arange(num_columns + intercept), dtype)
-
-    with ThreadPoolExecutor(2) as pool:
-        wide = many_outputs and X.nnz <= _WIDE * num_columns
-        transposing = pool.submit(cut_columns if wide else lambda: None)
-        rows, (unit, mean) = pool.submit(_cut, X, order, dtype), _typical(X, counts)
-        rows, transposed = rows.result(), transposing.result()
+    with ThreadPoolExecutor(1) as pool:
+        typical, pieces = pool.submit(_typical, X, counts), _cut(X, order, dtype)
+        unit, mean = typical.result()
     mean = (mean * intercept).astype(dtype)
-    shift = np.pad(mean, (0, intercept), constant_values=-1)
-    rows = jax.device_put(dataclasses.replace(rows, shift=shift, transposed=transposed))
+    arrays = jax.device_put((*pieces, np.pad(mean, (0, intercept), constant_values=-1)))
+    rows = SparseRows(*arrays, capacity=_capacity(np.diff(pieces[-1])))
     return rows, Columns(centre + mean, unit.astype(dtype))
 
 
-def _cut(X: csr_array, order: np.ndarray, dtype: np.dtype) -> SparseRows:
-    """The rows in the given order, in NumPy arrays and with no shift."""
+def _cut(X: csr_array, order: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+    """The values, columns, owners and bounds of `SparseRows`, for the rows in the given order."""
     lengths = np.diff(X.indptr)[order]
     # Longer pieces are fewer, but leave more padding at each row's end.
     length = 2 ** round(math.log2(max(2 * _PIECE_COST * lengths.mean(), 1)) / 2)
     length = max(1, min(length, _MAX_PIECE, int(lengths.max())))
     counts = -(-lengths // length)
     bounds = np.pad(np.cumsum(counts, dtype=np.int32), (1, 0))
-    size = int(_coarse(max(1, bounds[-1])))
+    size = int(coarse(max(1, bounds[-1])))
     owners = np.full(size, len(order) - 1, np.int32)
     owners[: bounds[-1]] = np.repeat(np.arange(len(order), dtype=np.int32), counts)
     values, columns = aligned_zeros((size, length), dtype), aligned_zeros((size, length), bounds.dtype)
@@ -128,10 +108,12 @@ def _cut(X: csr_array, order: np.ndarray, dtype: np.dtype) -> SparseRows:
         within = (np.arange(span.start, span.stop) - bounds[owner]) * length
         start = firsts[owner] + within
         early = np.maximum(start - last, 0)
-        mask = masks.reshape(-1, length).take(early * length + np.minimum(early + lengths[owner] - within, length) - 1, 0)
+        mask = masks.reshape(-1, length).take(
+            early * length + np.minimum(early + lengths[owner] - within, length) - 1, 0
+        )
         np.multiply(read_values(start - early), mask, values[span], casting="same_kind")
         columns[span] = read_columns(start - early)
-    return SparseRows(values, columns, owners, bounds, np.zeros(X.shape[1], dtype), None, _capacity(counts))  # type: ignore[arg-type]
+    return values, columns, owners, bounds
 
 
 def _windows(array: np.ndarray, length: int) -> Callable[[np.ndarray], np.ndarray]:
@@ -140,21 +122,21 @@ def _windows(array: np.ndarray, length: int) -> Callable[[np.ndarray], np.ndarra
     return lambda starts: windows[starts].view(array.dtype).reshape(-1, length)
 
 
-def _coarse(size: float, bits: int = _SIZE_BITS) -> float:
+def coarse(size: float, bits: int = _SIZE_BITS) -> float:
     """The size rounded up to a few significant bits."""
     fraction, exponent = math.frexp(size)
     return math.ldexp(math.ceil(math.ldexp(fraction, bits)), exponent - bits)
 
 
 def _capacity(counts: np.ndarray) -> Capacity:
-    rate = _coarse(1.05 * counts.mean())
+    rate = coarse(1.05 * counts.mean())
     surplus = np.pad(np.cumsum(counts - rate), (1, 0))
     bounds = (
         counts.max(),
         (surplus - np.minimum.accumulate(surplus)).max(),
         np.maximum(counts - 2 * rate, 0).sum(),
     )
-    longest, slack, excess = (int(_coarse(max(bound, _LEAST_SLACK), 1)) for bound in bounds)
+    longest, slack, excess = (int(coarse(max(bound, _LEAST_SLACK), 1)) for bound in bounds)
     return Capacity(longest, rate, slack, excess)
 
 

@@ -15,7 +15,9 @@ _ALIGNMENT = 64  # bytes
 _MAX_THREADS = 8  # beyond these, memory is the limit
 
 
-def shuffled(X: np.ndarray, order: np.ndarray, centre: np.ndarray, ones: bool, by_column: bool) -> tuple[np.ndarray, ...]:
+def shuffled(
+    X: np.ndarray, order: np.ndarray, centre: np.ndarray, ones: bool, by_column: bool
+) -> tuple[np.ndarray, ...]:
     """``X - centre`` in the dtype of ``centre`` and a problem's order, and each column's least and greatest.
 
     X is read once, in any order and dtype. All else happens while a chunk is in the cache.
