@@ -17,6 +17,8 @@ _POWER_STEPS = 5
 _FLAT_IF_PULLED = 0.05
 # Wide rows leave many directions to the ridge alone, and rescaling columns would spread their one eigenvalue.
 _DIAGONAL_RIDGE = 10
+_HEAD_ROWS = 2048
+_HEAD_DAMPING = 1 / _HEAD_ROWS  # the curvature that they may well have missed
 
 
 class Metric(NamedTuple):
@@ -33,6 +35,7 @@ class Metric(NamedTuple):
         core: A factor of the true Hessian's inverse over the last few of ``basis`` and all outputs. It
             replaces the products there, which miss that each pair of classes has its own hard rows.
         per_row: The curvature that a typical row gives each column.
+        head: With no basis, the most curved columns. ``core`` then couples them, alike for each output.
     """
 
     scale: jax.Array
@@ -41,6 +44,7 @@ class Metric(NamedTuple):
     eigenvalues: jax.Array | None
     core: jax.Array | None
     per_row: jax.Array
+    head: jax.Array | None = None
 
     @property
     def whole(self) -> bool:
@@ -49,7 +53,11 @@ class Metric(NamedTuple):
 
     def solve(self, gradient: jax.Array, shift: ArrayLike = 0.0) -> jax.Array:
         """Multiply by the inverse, after adding a multiple of the diagonal."""
-        return self.scale * self._spectral(self.scale * gradient, lambda value: 1 / (value + shift))
+        step = self.scale * self._spectral(self.scale * gradient, lambda value: 1 / (value + shift))
+        if self.head is None or self.core is None:
+            return step
+        factor = self.scale[self.head].reshape(-1, 1) * self.core
+        return step.at[self.head].set(factor @ (factor.T @ gradient[self.head]), unique_indices=True)
 
     def sketch(self, seed: jax.Array, width: int) -> jax.Array:
         """Random directions over the columns whose covariance is about the inverse."""
@@ -91,6 +99,9 @@ def identity(weights: jax.Array, rank: int, core_rank: int, seed: jax.Array) -> 
     """The metric before any data is seen."""
     (columns, *outputs), dtype = weights.shape, weights.dtype
     scale = jnp.ones((columns, *[1] * len(outputs)), dtype)
+    if rank == 0 and core_rank:
+        head = jnp.arange(core_rank, dtype=jnp.int32)
+        return Metric(scale, None, None, None, jnp.eye(core_rank, dtype=dtype), scale, head)
     if rank == 0:
         return Metric(scale, None, None, None, None, scale)
     if rank == weights.size:
@@ -120,7 +131,7 @@ def fit(
     scale = jax.lax.rsqrt(jnp.maximum(curvature.diagonal + ridge, jnp.finfo(weights.dtype).tiny ** 0.5))
     fitted = previous._replace(scale=scale.reshape(shape), per_row=curvature.per_row.reshape(shape))
     if previous.basis is None:
-        return fitted
+        return fitted if previous.head is None else _with_head(fitted, curvature, len(previous.head))
     ridge *= scale**2
 
     if len(previous.basis) > previous.basis.shape[1]:
@@ -155,6 +166,19 @@ def smoothness(
 
     start = _random.signs(seed, weights.shape, weights.dtype) / weights.size**0.5
     return jax.lax.fori_loop(0, _POWER_STEPS, iterate, (start, jnp.zeros((), weights.dtype)))[1]
+
+
+def _with_head(metric: Metric, curvature: Curvature, size: int) -> Metric:
+    """Couple the most curved columns: numeric ones among one-hot ones, which may be nearly collinear."""
+    assert curvature.block is not None
+    diagonal, head = jax.lax.top_k(curvature.diagonal, size)
+    block = curvature.block(head, _HEAD_ROWS)
+    # A column keeps its correlations as far as those few rows got its curvature right.
+    factor = (
+        jnp.where(diagonal > 0, 2 * diagonal / (diagonal + jnp.diag(block)), 0) * metric.scale.ravel()[head]
+    )
+    matrix = jnp.where(jnp.eye(size, dtype=bool), 1 + _HEAD_DAMPING, factor[:, None] * block * factor)
+    return metric._replace(head=head, core=_inverse_factor(matrix))
 
 
 def _across_outputs(metric: Metric, curvature: Curvature, ridge: jax.Array, smooth: bool) -> Metric:

@@ -13,7 +13,7 @@ from dynajax._problems.base import Problem
 from dynajax._problems.sparse import DENSE_ADVANTAGE
 
 _MAX_MATRIX = 1025  # the side of any matrix that is factorised: 1,024 columns and an intercept
-_LOW_RANK = 64
+_LOW_RANK = _HEAD = 64
 _SAMPLE_ROWS = 4096
 _SAMPLE_ROWS_PER_COLUMN = 8
 _CHECK_ROWS_PER_WEIGHT = 4
@@ -101,6 +101,11 @@ class Plan:
         return self.sampler.num_batches
 
     @property
+    def has_head(self) -> bool:
+        """Whether the metric is the diagonal with a core, which is close enough to estimate a gap by."""
+        return self.rank == 0 and self.core_rank > 0
+
+    @property
     def few_batches(self) -> bool:
         """Whether the table is too coarse for a second pass of stochastic steps to pay."""
         return self.num_batches < _START_BATCHES
@@ -134,9 +139,11 @@ def make(
     exact_metric = size <= _MAX_MATRIX and (outputs == 1 or columns <= joint_rank)
     rank = size if exact_metric else columns if columns <= _MAX_MATRIX else 0 if problem.sparse else _LOW_RANK
     core_rank = min(rank, joint_rank) if problem.smooth and outputs > 1 and not exact_metric else 0
+    if rank == 0 and problem.smooth:
+        core_rank = _HEAD
     sample_rows = sample(_SAMPLE_ROWS_PER_COLUMN * (rank or columns))
     refresh_work = sample_rows * (
-        max(rank * max(rank, problem.row_size), _READ * row_work) + (core_rank * outputs) ** 2
+        max(rank * max(rank, problem.row_size), _READ * row_work) + (min(rank, core_rank) * outputs) ** 2
     )
     refresh_every = math.ceil((refresh_work + _READ * max(columns, rank) * rank**2) / (pass_work + _REVIEW))
 

@@ -56,11 +56,11 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
 
     # It takes a whole sample, and weights that have left the start, to tell the noise.
     ready = (size == plan.num_batches) & (state.measuring | (state.step > 0))
-    if plan.rank == 0:
+    if plan.has_head:
         # Wide rows are fitted ever more closely, and an early look would overstate their noise.
         ready &= state.measuring | (state.step >= plan.sampler.length)
     state = state._replace(accuracy=_loops.when(goal.statistical & ready, find_noise, state.accuracy))
-    if plan.rank == 0 and policy.polishes:
+    if plan.has_head and policy.polishes:
         undone = state.table.filled < plan.num_batches
         state = certificate.accept_estimate(problem, state, goal, ~state.measuring & ~undone)
     if policy.adaptive:

@@ -39,7 +39,7 @@ def review(
         due &= goal.wanted & (
             sample_size(plan, state) == plan.num_batches
         )  # only a certificate needs a metric
-    if plan.core_rank and len(plan.stage_ends) > 2:
+    if plan.rank and plan.core_rank and len(plan.stage_ends) > 2:
         # A costly metric that has seen all rows is good enough for the first full-batch steps.
         due &= ~(
             state.measuring & (state.table.filled == plan.num_batches) & jnp.isfinite(state.stage.estimate)
@@ -87,7 +87,7 @@ def _close_stage(
         # The table's mean is nearly the true gradient at the trail, so Newton's step from there is free.
         state = state._replace(**_loops.select(state.table.filled > 0, landed, state.point)._asdict())
     # On sparse rows the noise rests on the same diagonal as the estimate, so their ratio is about right.
-    calibrated = policy.polishes and (plan.exact_metric or plan.rank == 0)
+    calibrated = policy.polishes and (plan.exact_metric or plan.has_head)
     estimate *= 1 / _LEAP_GAIN if calibrated else accuracy.optimism
     known = covered if policy.polishes else (policy.precondition | policy.adaptive | goal.wanted)
     estimate = jnp.where(complete & known, estimate, jnp.inf)
@@ -95,9 +95,9 @@ def _close_stage(
 
     measuring = estimate <= target
     if policy.polishes:
-        pays = plan.rank == 0 or (leaps and not plan.few_batches)
+        pays = plan.has_head or (leaps and not plan.few_batches)
         stalled = complete & ~(pays & (estimate < stage.estimate / _LEAST_PROGRESS))
-        near = (estimate <= _NEAR * target) & ~(goal.statistical & (plan.rank == 0))
+        near = (estimate <= _NEAR * target) & ~(goal.statistical & plan.has_head)
         measuring = near | stalled | (stage.failures >= _MAX_FAILURES)
     state = state._replace(
         measuring=measuring,
