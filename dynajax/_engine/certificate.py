@@ -19,6 +19,7 @@ _LEAST_DEPTH = 4  # iterations in an exact metric, so that a flat direction show
 _MAX_ITERATIONS = 500
 # The most that a metric is taken to overstate the curvature of any direction.
 _MOST_STIFFNESS, _KRONECKER_STIFFNESS = 1e6, 300
+_LOOSE_STIFFNESS = 4  # where the noise sets the target, which is itself known no better
 _HOPELESS = 10  # a gap this many times the target need not be known better
 _NOISE_ROWS = 2**14  # are enough
 _NOISE_DIMENSIONS = 256  # random directions in all, enough to average over
@@ -34,7 +35,13 @@ class _Solve(NamedTuple):
 
 
 def certify(
-    problem: Problem, plan: Plan, state: State, gradient: jax.Array, newton: proximal.Point, target: jax.Array
+    problem: Problem,
+    plan: Plan,
+    state: State,
+    gradient: jax.Array,
+    newton: proximal.Point,
+    target: jax.Array,
+    loose: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """The gap by Newton's decrement, from the true gradient and a sample's true Hessian.
 
@@ -50,6 +57,7 @@ def certify(
     residual, free, slack = _residual(problem, state, gradient, newton, target)
     diagonal = ridge(problem, state.metric)
     stiffness = _MOST_STIFFNESS if plan.exact_metric or plan.rank < len(weights) else _KRONECKER_STIFFNESS
+    stiffness = jnp.where(loose, _LOOSE_STIFFNESS, stiffness)
 
     def unseen(it: _Solve) -> jax.Array:
         """A bound on the decrement still to come: by the ridge where there is one, or by the metric."""
@@ -91,7 +99,7 @@ def certify(
             )
             unsure |= (
                 plan.exact_metric
-                & (it.remaining * _MOST_STIFFNESS > it.decrement)
+                & (it.remaining * stiffness > it.decrement)
                 & (room > 0)
                 & (it.turns < _LEAST_DEPTH)
             )

@@ -89,7 +89,7 @@ def _assess(
             due &= ~loose | perfect  # a few more passes cost less than a certificate
 
         def certify(state: State) -> State:
-            gap, direction = certificate.certify(problem, plan, state, gradient, newton, target)
+            gap, direction = certificate.certify(problem, plan, state, gradient, newton, target, loose)
             optimism = jnp.fmin(jnp.fmax(gap / estimate, 1), _MOST_OPTIMISM)
             state = state._replace(accuracy=accuracy._replace(gap=gap + rounding, optimism=optimism))
             if state.polish is not None:
