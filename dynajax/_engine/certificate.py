@@ -21,7 +21,7 @@ _MAX_ITERATIONS = 500
 _MOST_STIFFNESS, _KRONECKER_STIFFNESS = 1e6, 300
 _LOOSE_STIFFNESS = 4  # where the noise sets the target, which is itself known no better
 _HOPELESS = 10  # a gap this many times the target need not be known better
-_NOISE_ROWS = 2**14  # are enough
+_NOISE_ROWS = 4096  # are enough
 _NOISE_DIMENSIONS = 256  # random directions in all, enough to average over
 
 

@@ -126,9 +126,12 @@ def fit(
     directions that the sample has barely seen.
     """
     curvature, shape = sample.curvature(weights, seed), previous.scale.shape
+    square = previous.basis is not None and previous.basis.shape == (len(weights),) * 2
+    gram = curvature.matrix() if square else None
+    diagonal = curvature.diagonal if gram is None else jnp.abs(jnp.diag(gram))
     ridge = jnp.where(polishing & (previous.basis is None), _DIAGONAL_RIDGE, 1) * sample.l2.ravel()
     ridge += extra_rows * curvature.per_row
-    scale = jax.lax.rsqrt(jnp.maximum(curvature.diagonal + ridge, jnp.finfo(weights.dtype).tiny ** 0.5))
+    scale = jax.lax.rsqrt(jnp.maximum(diagonal + ridge, jnp.finfo(weights.dtype).tiny ** 0.5))
     fitted = previous._replace(scale=scale.reshape(shape), per_row=curvature.per_row.reshape(shape))
     if previous.basis is None:
         return fitted if previous.head is None else _with_head(fitted, curvature, len(previous.head))
@@ -139,10 +142,10 @@ def fit(
         image = scale[:, None] * curvature.times(scale[:, None] * previous.basis)
         eigenvalues, basis = _nystrom(previous.basis, image + ridge[:, None] * previous.basis)
     else:
-        if len(previous.basis) > len(scale):
+        if gram is None:
             matrix = _joint(curvature, jnp.diag(scale), jnp.diag(ridge), sample.smooth)
         else:
-            matrix = scale[:, None] * curvature.matrix() * scale + jnp.diag(ridge)
+            matrix = scale[:, None] * gram * scale + jnp.diag(ridge)
         if previous.whole and curvature.semidefinite and sample.smooth:
             return fitted._replace(basis=_inverse_factor(matrix))
         eigenvalues, basis = jnp.linalg.eigh(matrix, symmetrize_input=False)

@@ -201,8 +201,8 @@ def _even(num_rows: int, size: int) -> int:
 
 def _stage_ends(sampler: Sampler, start: int, scan: int, growth: int) -> tuple[int, ...]:
     """Stages grow by a factor, from the warm-up on, and end on a whole scan."""
-    ends, end = {0, sampler.length}, max(sampler.length // growth, 2 * start)
-    while 2 * start <= end < sampler.length:
+    ends, end = {0, sampler.length}, sampler.length // growth
+    while end >= 2 * start:
         ends.add(end // scan * scan)
         end //= growth
     return tuple(sorted(ends))

@@ -65,8 +65,10 @@ def judge(
 
     curved, slot = accepted & jnp.isfinite(polish.value) & (after > before), polish.pairs % len(polish.moves)
     move, difference = jnp.where(curved, move, 0), jnp.where(curved, gradient - polish.gradient, 0)
-    moves, changes = polish.moves.at[slot].set(move), polish.changes.at[slot].set(difference)
-    products = polish.products.at[:, slot].set(moves.reshape(len(moves), -1) @ difference.ravel())
+    moves, changes = (
+        jax.lax.dynamic_update_index_in_dim(ring, new, slot, 0, allow_negative_indices=False)
+        for ring, new in ((polish.moves, move), (polish.changes, difference))
+    )
     shrink = jnp.fmax(jnp.minimum(before / (2 * (before - change)), 0.5), 0.1)
     polish = polish._replace(
         value=jnp.where(accepted, value, polish.value),
@@ -74,7 +76,7 @@ def judge(
         length=jnp.where(accepted, 1, polish.length * jnp.where(jnp.isnan(shrink), 0.1, shrink)),
         moves=moves,
         changes=changes,
-        products=products,
+        products=polish.products.at[:, slot].set(0),
         pairs=polish.pairs + curved,
         tries=polish.tries + 1,
         stalled=polish.stalled - (~accepted & ~(change <= eps**0.5 * size)),  # an overshoot is no stall
@@ -90,6 +92,10 @@ def propose(
     ``newton`` is where the metric's own step lands, and ``least`` what that promises.
     """
     weights, metric = state.weights, state.metric
+    # In `judge`, this read of the moves beside their write would make XLA copy them all.
+    newest = (polish.pairs - 1) % len(polish.moves)
+    column = jnp.tensordot(polish.moves, polish.changes[newest], weights.ndim)
+    polish = polish._replace(products=polish.products.at[:, newest].set(column))
 
     def metric_step(gradient: jax.Array, length: ArrayLike) -> jax.Array:
         return proximal.step(problem, metric, state.point, gradient, length).weights - weights

@@ -22,6 +22,7 @@ from dynajax._problems.base import Problem
 DEFAULT_TOL = 1e-6
 _PROX_ITERATIONS = 4
 _ROUGH_OPTIMISM = 4  # about how far a metric that is not the Hessian understates a gap
+_ROUGH_CONVEXITY = 0.5  # the share of a dense stand-in's curvature that most directions have
 _REACH = 1.5  # times the step at which the weights would just keep up with the growing sample
 
 
@@ -147,11 +148,11 @@ class Solver:
             return self.step_size(_rows(problem, plan, size))
         if self.step_size is not None:
             return self.step_size
-        convexity = 1 if self.precondition else problem.least_l2
         scale = 0.5 ** stage.failures.astype(stage.smoothness.dtype)
         if not self.precondition:
-            return scale / (3 * stage.smoothness + convexity * size)
-        return scale / ((stage.smoothness + size.astype(scale.dtype)) / _REACH)
+            return scale / (3 * stage.smoothness + problem.least_l2 * size)
+        convexity = 1 if plan.exact_metric or plan.rank == 0 else _ROUGH_CONVEXITY
+        return scale * _REACH / (stage.smoothness + convexity * size.astype(scale.dtype))
 
     def run_stage(self, problem: Problem, plan: Plan, state: State, count: jax.Array) -> State:
         """Take ``count`` SAGA steps."""
