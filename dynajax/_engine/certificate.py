@@ -21,7 +21,6 @@ _MAX_ITERATIONS = 500
 _MOST_STIFFNESS, _KRONECKER_STIFFNESS = 1e6, 300
 _LOOSE_STIFFNESS = 4  # where the noise sets the target, which is itself known no better
 _HOPELESS = 10  # a gap this many times the target need not be known better
-_NOISE_ROWS = 4096  # are enough
 _NOISE_DIMENSIONS = 256  # random directions in all, enough to average over
 
 
@@ -161,12 +160,6 @@ def noise(
 
     That fit's gradient on all rows is the mean of the rows' gradients with random signs.
     """
-    if sample.num_rows > 2 * _NOISE_ROWS and sample.smooth and state.survey.scores is None:
-        share = sample.num_rows / _NOISE_ROWS
-        sample, stands_for = (
-            sample.batch(0, _NOISE_ROWS).reweighted(share),
-            jnp.full_like(stands_for, share)[:_NOISE_ROWS],
-        )
     draws = min(8, -(-_NOISE_DIMENSIONS // state.weights.size))
     signs = _random.signs(_random.scramble(seed, problem.shard), (draws, sample.num_rows), stands_for.dtype)
     factors = jnp.where(stands_for > 0, signs * jax.lax.rsqrt(stands_for), 0)

@@ -12,6 +12,7 @@ from dynajax._problems.base import Problem
 _POLISH_EXTRA_ROWS = 0.01  # a line search needs little damping
 _MOST_HALVINGS = 24
 _FIRST_RESURVEY = 4  # full-batch steps
+_FEW_ROWS = 4096
 _PROBED_ROWS = 1024  # to find the most curved batch among, if batches are small
 
 
@@ -34,7 +35,12 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
         survey=survey.extend(known, problem, plan, state.weights, state.metric, batches, seed)
     )
     sample, stands_for = survey.draw(state.survey, problem, plan.sample_rows, seed)
-    state = _safeguard(sample, policy, state)
+    few = sample
+    if plan.has_head and state.survey.scores is None and sample.num_rows > 2 * _FEW_ROWS:
+        # The diagonal must see every column, but a mean over rows needs far fewer of them.
+        share = sample.num_rows / _FEW_ROWS
+        few, stands_for = sample.batch(0, _FEW_ROWS).reweighted(share), share * stands_for[:_FEW_ROWS]
+    state = _safeguard(few, policy, state)
 
     extra_rows = (
         jnp.where(state.measuring, _POLISH_EXTRA_ROWS, 1) / (size * plan.batch_size) / problem.num_shards
@@ -49,7 +55,7 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
     state = state._replace(metric=_loops.select(finite, fitted, state.metric))
 
     def find_noise(accuracy: Accuracy) -> Accuracy:
-        return accuracy._replace(noise=certificate.noise(problem, state, sample, stands_for, seed))
+        return accuracy._replace(noise=certificate.noise(problem, state, few, stands_for, seed))
 
     def find_smoothness(stage: Stage) -> Stage:
         return stage._replace(smoothness=_smoothness(problem, plan, policy, state, seed))
