@@ -1,12 +1,10 @@
 """How far the weights are from the optimum, and how near the data can tell."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
 from dynajax import _random
-from dynajax._engine import proximal, survey, tiles
+from dynajax._engine import decrement, proximal, survey, tiles
 from dynajax._engine.metric import Metric
 from dynajax._engine.plan import Plan
 from dynajax._engine.state import Goal, State, Status
@@ -16,21 +14,11 @@ _RIDGE = 100  # in roundings of one row's curvature: what rounding puts into fla
 _REACH = 4  # how far a weight may have to move, as a multiple of its size
 _SUBGRADIENT_ERROR = 1e-10
 _LEAST_DEPTH = 4  # iterations in an exact metric, so that a flat direction shows
-_MAX_ITERATIONS = 500
 # The most that a metric is taken to overstate the curvature of any direction.
 _MOST_STIFFNESS, _KRONECKER_STIFFNESS = 1e6, 300
 _LOOSE_STIFFNESS = 4  # where the noise sets the target, which is itself known no better
-_HOPELESS = 10  # a gap this many times the target need not be known better
+_NEARLY_PERFECT = 10  # times the target
 _NOISE_DIMENSIONS = 256  # random directions in all, enough to average over
-
-
-class _Solve(NamedTuple):
-    solution: jax.Array
-    residual: jax.Array
-    direction: jax.Array
-    remaining: jax.Array
-    decrement: jax.Array
-    turns: jax.Array
 
 
 def certify(
@@ -46,92 +34,39 @@ def certify(
 
     The metric only speeds up the conjugate gradients here, so a poor one cannot hide a gap. Nor can a
     huge row whose curvature would vanish along the step: if there is one, the solve runs again
-    without it.
+    without it. A ``loose`` target is one that the noise sets.
 
     Returns:
         The gap, and Newton's step.
     """
-    weights, seed = state.weights, state.review_seed
-    sample, _ = survey.draw(state.survey, problem, plan.check_rows, seed)
+    weights, metric = state.weights, state.metric
+    sample, _ = survey.draw(state.survey, problem, plan.check_rows, state.review_seed)
     residual, free, slack = _residual(problem, state, gradient, newton, target)
-    diagonal = ridge(problem, state.metric)
+    diagonal = ridge(problem, metric)
     stiffness = _MOST_STIFFNESS if plan.exact_metric or plan.rank < len(weights) else _KRONECKER_STIFFNESS
     stiffness = jnp.where(loose, _LOOSE_STIFFNESS, stiffness)
-
-    def unseen(it: _Solve) -> jax.Array:
-        """A bound on the decrement still to come: by the ridge where there is one, or by the metric."""
-        least = (
-            diagonal if state.metric.whole else jnp.maximum(diagonal, 1 / (stiffness * state.metric.scale**2))
-        )
-        return jnp.minimum(jnp.sum(it.residual**2 / least), stiffness * jnp.abs(it.remaining))
-
-    def precondition(vector: jax.Array) -> jax.Array:
-        return free * state.metric.solve(vector)
+    least = diagonal if metric.whole else jnp.maximum(diagonal, 1 / (stiffness * metric.scale**2))
 
     def attempt(carry: tuple) -> tuple:
         count, factor, *_ = carry
         rows = sample.reweighted(factor)
 
-        def iterate(old: _Solve) -> _Solve:
-            image = tiles.total(rows, plan.tile, lambda tile: tile.hessian(weights)(old.direction))
-            image = free * (image + diagonal * old.direction)
-            length = old.remaining / jnp.abs(jnp.vdot(old.direction, image))
-            residual = old.residual - length * image
-            steepest = precondition(residual)
-            remaining = jnp.vdot(residual, steepest)
-            return _Solve(
-                old.solution - length * old.direction,
-                residual,
-                steepest + remaining / old.remaining * old.direction,
-                remaining,
-                old.decrement + length * old.remaining,
-                old.turns + 1,
-            )
+        def hessian(vector: jax.Array) -> jax.Array:
+            image = tiles.total(rows, plan.tile, lambda tile: tile.hessian(weights)(vector))
+            return free * (image + diagonal * vector)
 
-        def unfinished(it: _Solve) -> jax.Array:
-            # Stop once the verdict is sure, and the gap known well enough to steer by.
-            room = 2 * (target - slack) - it.decrement
-            unsure = jnp.where(
-                room > 0,
-                unseen(it) > room,
-                (it.remaining > it.decrement / 16) & (it.decrement / 2 <= _HOPELESS * target),
-            )
-            unsure |= (
-                plan.exact_metric
-                & (it.remaining * stiffness > it.decrement)
-                & (room > 0)
-                & (it.turns < _LEAST_DEPTH)
-            )
-            return (it.remaining > 0) & (unsure | (it.turns == 0)) & (it.turns < _MAX_ITERATIONS)
-
-        steepest, zero = precondition(residual), jnp.zeros((), weights.dtype)
-        start = _Solve(
-            jnp.zeros_like(weights), residual, steepest, jnp.vdot(residual, steepest), zero, jnp.int32(0)
-        )
-        end = jax.lax.while_loop(unfinished, iterate, start)
-        found = (end.decrement + jnp.minimum(jnp.abs(end.remaining), unseen(end))) / 2 + slack
-        gap = jnp.where(found > target, found, (end.decrement + unseen(end)) / 2 + slack)
-        # In a direction that the losses leave flat, the added ridge hides what the penalty could still gain.
-        gap += jnp.minimum(
-            _REACH * jnp.sum(jnp.abs((diagonal - problem.l2) * end.solution * weights)),
-            problem.penalty_value(weights),
-        )
+        system = decrement.System(hessian, lambda vector: free * metric.solve(vector), least, stiffness)
+        gap, step = decrement.bound(system, residual, target - slack, _LEAST_DEPTH * plan.exact_metric)
+        gap += slack + _hidden_gain(problem, state, (diagonal - problem.l2) * step, target)
         number = tiles.count(sample, plan.tile)
-        factor = tiles.fill(
-            sample, plan.tile, lambda tile: tile.steady(weights, end.solution), factor, 0, number
-        )
-        return count + 1, factor, gap, end.solution
+        factor = tiles.fill(sample, plan.tile, lambda tile: tile.steady(weights, step), factor, 0, number)
+        return count + 1, factor, gap, step
 
     def again(carry: tuple) -> jax.Array:
         count, factor, gap, _ = carry
         return (count == 0) | ((count == 1) & (gap <= target) & (problem.pooled(1 - factor.min()) > 0))
 
-    start = (
-        0,
-        jnp.ones(sample.num_rows, weights.dtype),
-        jnp.zeros((), weights.dtype),
-        jnp.zeros_like(weights),
-    )
+    start = 0, jnp.ones(sample.num_rows, weights.dtype), jnp.zeros_like(target), jnp.zeros_like(weights)
     return jax.lax.while_loop(again, attempt, start)[2:]
 
 
@@ -197,3 +132,17 @@ def _residual(
     )
     excess = jnp.abs(excess) + jnp.sum(jnp.abs(faint * derivative * state.weights))
     return free * (gradient + ~faint * subgradient), free, excess
+
+
+def _hidden_gain(problem: Problem, state: State, pull: jax.Array, target: jax.Array) -> jax.Array:
+    """What could still be gained in directions so flat that the added ridge, with this pull, holds them.
+
+    That is at most the penalty, or in a nearly perfect fit all that is left: a count of zero is flat too.
+    """
+    objective = state.accuracy.objective
+    most = jnp.where(
+        jnp.abs(objective) <= _NEARLY_PERFECT * target,
+        jnp.abs(objective),
+        problem.penalty_value(state.weights),
+    )
+    return jnp.minimum(_REACH * jnp.sum(jnp.abs(pull * state.weights)), most)

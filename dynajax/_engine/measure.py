@@ -1,5 +1,7 @@
 """Spend a pass on the true gradient, and stop if it earns a certificate."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -13,6 +15,15 @@ _MISSED, _MOST_OPTIMISM = 4, 16  # factors between a certificate and the estimat
 _NEWTON_GAIN = 6  # the least by which a step in an exact metric is expected to divide a small gap
 _PERFECT = 256  # times the gap of rounding
 _ROUGH_DOUBT = 2  # of an estimate in a metric that is not the Hessian, beyond its usual optimism
+
+
+class _Found(NamedTuple):
+    """The true gradient, where the metric's step lands, the gap by the next step, and whether it is the first."""
+
+    gradient: jax.Array
+    newton: proximal.Point
+    estimate: jax.Array
+    first: jax.Array
 
 
 def measure(problem: Problem, plan: Plan, state: State, goal: Goal) -> State:
@@ -69,46 +80,50 @@ def _assess(
         accuracy=state.accuracy._replace(objective=value, gap=estimate * state.accuracy.optimism)
     )
 
-    def conclude(state: State) -> State:
-        accuracy, rounding = state.accuracy, certificate.rounding_gap(problem, state)
-        # If the start is perfect but for rounding, as with a constant target, no share of it will do.
-        perfect = goal.wanted & (jnp.abs(accuracy.initial) + jnp.abs(value) <= _PERFECT * rounding)
-        target = jnp.where(perfect, _PERFECT * rounding, accuracy.target(goal, problem.attains_zero))
-        # Statistical accuracy may rest on an estimate, if the noise and not ``tol`` sets the target.
-        loose = target > accuracy.target(goal._replace(statistical=jnp.asarray(False)), problem.attains_zero)
-        due = accuracy.gap <= target
-        if state.polish is not None and plan.exact_metric:
-            state = _leap(
-                state,
-                newton,
-                estimate / _NEWTON_GAIN + rounding,
-                jnp.where(loose & first & accuracy.quadratic, target, -1),
-            )
-        elif state.polish is not None:
-            state = state.ending(loose & (_ROUGH_DOUBT * accuracy.gap + rounding <= target), Status.CONVERGED)
-            due &= ~loose | perfect  # a few more passes cost less than a certificate
+    close = state.accuracy.gap <= state.accuracy.target(goal, problem.attains_zero)
+    found = _Found(gradient, newton, estimate, first)
+    return _loops.when(first | close, lambda state: _conclude(problem, plan, state, goal, found), state)
 
-        def certify(state: State) -> State:
-            gap, direction = certificate.certify(problem, plan, state, gradient, newton, target, loose)
-            optimism = jnp.fmin(jnp.fmax(gap / estimate, 1), _MOST_OPTIMISM)
-            state = state._replace(accuracy=accuracy._replace(gap=gap + rounding, optimism=optimism))
-            if state.polish is not None:
-                # The quasi-Newton model has missed a direction, which Newton's step has found.
-                missed = jnp.isfinite(gap) & (
-                    gap > (_MISSED if problem.smooth else _MOST_OPTIMISM) * estimate
-                )
-                direction = polish.onto_face(problem, state, direction)
-                if not problem.smooth:
-                    missed &= ~_chases_rounding(problem, state, direction, gap)
-                direction = jnp.where(missed, direction, state.polish.direction)
-                state = state._replace(polish=state.polish._replace(direction=direction))
-            state = state.ending(gap + rounding <= target, Status.CONVERGED)
-            return state.ending((gap <= target) & (rounding > target / 2), Status.PRECISION_LIMIT)
 
-        return _loops.when(due & (state.status == Status.RUNNING.value), certify, state)
+def _conclude(problem: Problem, plan: Plan, state: State, goal: Goal, found: _Found) -> State:
+    """End the run on the estimate where that is allowed, and otherwise on a certificate."""
+    accuracy, rounding = state.accuracy, certificate.rounding_gap(problem, state)
+    # If the start is perfect but for rounding, as with a constant target, no share of it will do.
+    perfect = goal.wanted & (jnp.abs(accuracy.initial) + jnp.abs(accuracy.objective) <= _PERFECT * rounding)
+    target = jnp.where(perfect, _PERFECT * rounding, accuracy.target(goal, problem.attains_zero))
+    # Statistical accuracy may rest on an estimate, if the noise and not ``tol`` sets the target.
+    loose = target > accuracy.target(goal._replace(statistical=jnp.asarray(False)), problem.attains_zero)
+    due = accuracy.gap <= target
+    if state.polish is not None and plan.exact_metric:
+        allowed = jnp.where(loose & found.first & accuracy.quadratic, target, -1)
+        state = _leap(state, found.newton, found.estimate / _NEWTON_GAIN + rounding, allowed)
+    elif state.polish is not None:
+        state = state.ending(loose & (_ROUGH_DOUBT * accuracy.gap + rounding <= target), Status.CONVERGED)
+        due &= ~loose | perfect  # a few more passes cost less than a certificate
 
-    return _loops.when(
-        first | (state.accuracy.gap <= state.accuracy.target(goal, problem.attains_zero)), conclude, state
+    def certify(state: State) -> State:
+        gap, step = certificate.certify(
+            problem, plan, state, found.gradient, found.newton, target, loose & ~perfect
+        )
+        optimism = jnp.fmin(jnp.fmax(gap / found.estimate, 1), _MOST_OPTIMISM)
+        state = state._replace(accuracy=accuracy._replace(gap=gap + rounding, optimism=optimism))
+        state = _follow(problem, state, step, gap, found.estimate)
+        state = state.ending(gap + rounding <= target, Status.CONVERGED)
+        return state.ending((gap <= target) & (rounding > target / 2), Status.PRECISION_LIMIT)
+
+    return _loops.when(due & (state.status == Status.RUNNING.value), certify, state)
+
+
+def _follow(problem: Problem, state: State, step: jax.Array, gap: jax.Array, estimate: jax.Array) -> State:
+    """Try a certificate's step next, if it has found a direction that the quasi-Newton model missed."""
+    if state.polish is None:
+        return state
+    missed = jnp.isfinite(gap) & (gap > (_MISSED if problem.smooth else _MOST_OPTIMISM) * estimate)
+    step = polish.onto_face(problem, state, step)
+    if not problem.smooth:
+        missed &= ~_chases_rounding(problem, state, step, gap)
+    return state._replace(
+        polish=state.polish._replace(direction=jnp.where(missed, step, state.polish.direction))
     )
 
 

@@ -20,6 +20,7 @@ from dynajax._problems.base import Problem
 _SKETCH_WIDTH = 7
 _MOST_GROUP = 64
 _LEAST_SCORE = 0.5  # where a typical row scores one
+_GRID = 8
 _HEADROOM = 32  # a score is capped at this many times what would make a row certain among typical ones
 
 
@@ -55,10 +56,8 @@ def extend(
     def score(rows: Problem) -> jax.Array:
         leverage = rows.leverage(weights, sketch)
         typical = inputs.geometric_mean(leverage[: inputs.PROBE_ROWS], jnp)
-        return (
-            jnp.where(leverage > 0, jnp.fmin(leverage / typical, cap), cap * jnp.isnan(leverage))
-            + _LEAST_SCORE
-        )
+        scores = jnp.where(leverage > 0, jnp.fmin(leverage / typical, cap), cap * jnp.isnan(leverage))
+        return _on_grid(scores + _LEAST_SCORE)
 
     tile = plan.survey_tile
     first, length = (number * plan.batch_size for number in batches)
@@ -67,6 +66,11 @@ def extend(
     number = _loops.largest(needed - survey.tiles)
     scores = tiles.fill(problem, tile, score, survey.scores, first // tile + survey.tiles, number)
     return Survey(scores, jnp.maximum(needed, survey.tiles))
+
+
+def _on_grid(scores: jax.Array) -> jax.Array:
+    """Scores rounded up so that their sums are exact, and other compilers seldom draw another sample."""
+    return jnp.ceil(scores * _GRID) / _GRID
 
 
 def draw(survey: Survey, problem: Problem, size: int, seed: jax.Array) -> tuple[Problem, jax.Array]:
@@ -80,7 +84,7 @@ def draw(survey: Survey, problem: Problem, size: int, seed: jax.Array) -> tuple[
     # A draw finds its group of rows by a search, then its row by a scan. This width balances the two.
     width = min(_MOST_GROUP, 2 ** ((problem.num_rows // size).bit_length() // 2 + 1))
     scores = survey.scores.reshape(-1, width)
-    certain = jnp.maximum(scores.sum() / size, _LEAST_SCORE)
+    certain = _on_grid(jnp.maximum(scores.sum() / size, _LEAST_SCORE))
     ends = jnp.cumsum(jnp.minimum(scores, certain).sum(1))
     offset = (_random.below(seed, 0, 1024).astype(scores.dtype) + 0.5) / 1024
     marks = (jnp.arange(size, dtype=scores.dtype) + offset) * certain
