@@ -16,7 +16,7 @@ _SUBGRADIENT_ERROR = 1e-10
 _LEAST_DEPTH = 4  # iterations in an exact metric, so that a flat direction shows
 # The most that a metric is taken to overstate the curvature of any direction.
 _MOST_STIFFNESS, _KRONECKER_STIFFNESS = 1e6, 300
-_LOOSE_STIFFNESS = 4  # where the noise sets the target, which is itself known no better
+_LOOSE_STIFFNESS = 4  # of an exact metric, for a target that is itself only an estimate
 _NEARLY_PERFECT = 10  # times the target
 _NOISE_DIMENSIONS = 256  # random directions in all, enough to average over
 
@@ -43,13 +43,13 @@ def certify(
     sample, _ = survey.draw(state.survey, problem, plan.check_rows, state.review_seed)
     residual, free, slack = _residual(problem, state, gradient, newton, target)
     diagonal = ridge(problem, metric)
-    stiffness = _MOST_STIFFNESS if plan.exact_metric or plan.rank < len(weights) else _KRONECKER_STIFFNESS
-    stiffness = jnp.where(loose, _LOOSE_STIFFNESS, stiffness)
-    least = diagonal if metric.whole else jnp.maximum(diagonal, 1 / (stiffness * metric.scale**2))
+    most = _MOST_STIFFNESS if plan.exact_metric or plan.rank < len(weights) else _KRONECKER_STIFFNESS
+    least = diagonal if metric.whole else jnp.maximum(diagonal, 1 / (most * metric.scale**2))
 
     def attempt(carry: tuple) -> tuple:
         count, factor, *_ = carry
         rows = sample.reweighted(factor)
+        stiffness = jnp.where(loose & plan.exact_metric & (count == 0), _LOOSE_STIFFNESS, most)
 
         def hessian(vector: jax.Array) -> jax.Array:
             image = tiles.total(rows, plan.tile, lambda tile: tile.hessian(weights)(vector))

@@ -18,7 +18,7 @@ _ROUGH_DOUBT = 2  # of an estimate in a metric that is not the Hessian, beyond i
 
 
 class _Found(NamedTuple):
-    """The true gradient, where the metric's step lands, the gap by the next step, and whether it is the first."""
+    """A true gradient, where its step in the metric lands, the estimated gap, and if it is the first."""
 
     gradient: jax.Array
     newton: proximal.Point

@@ -1,6 +1,7 @@
 """The static sizes of a run, which follow from the problem's shape and the solver's settings."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from dynajax._problems.base import Problem
 from dynajax._problems.sparse import DENSE_ADVANTAGE
 
 _MAX_MATRIX = 1025  # the side of any matrix that is factorised: 1,024 columns and an intercept
-_LOW_RANK = _HEAD = 64
+_LOW_RANK = 64
+_HEAD = 64  # sparse columns to couple
 _SAMPLE_ROWS = 4096
 _SAMPLE_ROWS_PER_COLUMN = 8
 _CHECK_ROWS_PER_WEIGHT = 4
@@ -21,6 +23,7 @@ _SURVEY_PARTS, _LEAST_SURVEY = 16, 1024
 _START_BATCHES = 8
 _LEAST_BATCHES = 64  # fewer would not keep up with the growing sample
 _EXACT_REFRESH, _ROUGH_REFRESH, _MOST_REFRESH = 4, 8, 32  # the most for an exact metric; the range for others
+_CHEAP_REFRESH = 2  # passes
 _LEAST_MEMORY, _EXACT_MEMORY, _MOST_MEMORY = 3, 10, 40
 # Costs, in multiplications within a matrix product.
 _READ = 16  # of a number from memory
@@ -73,7 +76,7 @@ class Plan:
         tile: Rows to read at a time in a full pass.
         survey_tile: Rows to score at a time, few enough that most are scored in a late metric.
         rank: The number of the metric's eigenvectors.
-        core_rank: The number of them that its core spans.
+        core_rank: The number of them that its core spans, or of columns if there are none.
         exact_metric: Whether the metric is the sample's Hessian and not a stand-in for it.
         sample_rows: The size of the sample that the metric is fitted to.
         check_rows: The size of the sample that a certificate rests on.
@@ -116,6 +119,33 @@ class Plan:
         return whole + rest / self.num_batches
 
 
+class _Shape(NamedTuple):
+    """All that a plan may know of a problem, as one device sees it."""
+
+    rows: int
+    row_size: int
+    columns: int
+    outputs: int
+    sparse: bool
+    smooth: bool
+
+    @property
+    def size(self) -> int:
+        return self.columns * self.outputs
+
+    @property
+    def row_work(self) -> int:
+        return self.row_size * (DENSE_ADVANTAGE if self.sparse else 1)
+
+    @property
+    def pass_work(self) -> int:
+        return self.rows * self.row_work * (_READ + self.outputs)
+
+    def sample(self, rows: int) -> int:
+        """The size of a sample of at least so many rows. One of over half takes them all."""
+        return self.rows if 2 * max(rows, _SAMPLE_ROWS) >= self.rows else max(rows, _SAMPLE_ROWS)
+
+
 def make(
     problem: Problem,
     schedule: schedules.Schedule,
@@ -124,74 +154,83 @@ def make(
     platform: str | None,
 ) -> Plan:
     """Choose every static size."""
-    device = PLATFORMS[platform or ("cpu" if jax.default_backend() == "cpu" else "gpu")]
-    num_rows = problem.num_rows // (1 if problem.shards is None else problem.shards.size)
+    rows = problem.num_rows // (1 if problem.shards is None else problem.shards.size)
     columns, size = len(problem.initial), problem.initial.size
-    outputs, row_work = size // columns, problem.row_size * (DENSE_ADVANTAGE if problem.sparse else 1)
-    pass_work = num_rows * row_work * (_READ + outputs)
+    shape = _Shape(rows, problem.row_size, columns, size // columns, problem.sparse, problem.smooth)
+    device = PLATFORMS[platform or ("cpu" if jax.default_backend() == "cpu" else "gpu")]
+    return _make(shape, device, schedule, batch_size, reshuffle)
 
-    def sample(rows: int) -> int:
-        return num_rows if 2 * max(rows, _SAMPLE_ROWS) >= num_rows else max(rows, _SAMPLE_ROWS)
 
-    # Softmax gets its true Hessian over as many directions as a few passes would pay for.
-    affordable = max(4 * pass_work, _NEGLIGIBLE) // sample(_SAMPLE_ROWS_PER_COLUMN * min(size, _MAX_MATRIX))
-    joint_rank = min(_MAX_MATRIX, math.isqrt(affordable)) // outputs
-    exact_metric = size <= _MAX_MATRIX and (outputs == 1 or columns <= joint_rank)
-    rank = size if exact_metric else columns if columns <= _MAX_MATRIX else 0 if problem.sparse else _LOW_RANK
-    core_rank = min(rank, joint_rank) if problem.smooth and outputs > 1 and not exact_metric else 0
-    if rank == 0 and problem.smooth:
-        core_rank = _HEAD
-    sample_rows = sample(_SAMPLE_ROWS_PER_COLUMN * (rank or columns))
-    refresh_work = sample_rows * (
-        max(rank * max(rank, problem.row_size), _READ * row_work) + (min(rank, core_rank) * outputs) ** 2
-    )
-    refresh_every = math.ceil((refresh_work + _READ * max(columns, rank) * rank**2) / (pass_work + _REVIEW))
+@functools.lru_cache
+def _make(
+    shape: _Shape, device: _Platform, schedule: schedules.Schedule, given: int | None, reshuffle: bool
+) -> Plan:
+    rank, core_rank, exact = _ranks(shape)
+    sample_rows = shape.sample(_SAMPLE_ROWS_PER_COLUMN * (rank or shape.columns))
+    refresh_passes = _refresh_work(shape, rank, core_rank, sample_rows) / (shape.pass_work + _REVIEW)
+    soonest, latest = (1, _EXACT_REFRESH) if exact else (_ROUGH_REFRESH, _MOST_REFRESH)
+    memory = (shape.pass_work + _REVIEW) // (8 * _READ * shape.size)
 
-    # A step's work on the weights should not outweigh its work on the rows.
-    least = max(device.least_batch, math.ceil(columns * max(rank, _STEP_SWEEPS) / row_work))
-    tile = _even(
-        num_rows, max(8 * least if rank == 0 else least, device.tile // (problem.row_size + outputs))
-    )
-    automatic = batch_size is None
-    least = max(least, min(device.least_step // row_work, num_rows // _LEAST_BATCHES))
+    least, tile = _least_batch_and_tile(shape, device, rank)
     batch_size = min(
-        num_rows, batch_size or _even(num_rows, max(least, min(num_rows // device.batches, 2 * tile)))
+        shape.rows, given or _even(shape.rows, max(least, min(shape.rows // device.batches, 2 * tile)))
     )
-    num_batches = -(-num_rows // batch_size)
-    start_rows = _START_BATCHES * max(batch_size, least) if schedule.start is None else schedule.start
-    start = min(num_batches, -(-start_rows // batch_size))
-    if schedule.start is None and rank == 0 and automatic:
-        start = min(start, -(-num_batches // 4))  # a step's work on the weights allows only few batches
-    if schedule.start is None and start == num_batches and automatic:
-        schedule = schedules.constant()  # nothing is left to grow
+    num_batches = -(-shape.rows // batch_size)
+    start = min(num_batches, -(-(schedule.start or _START_BATCHES * max(batch_size, least)) // batch_size))
+    if schedule.start is None and given is None:
+        if rank == 0:
+            start = min(start, -(-num_batches // 4))  # the work on the weights allows only few batches
+        if start == num_batches:
+            schedule = schedules.constant()  # nothing is left to grow
     sampler = Sampler(schedule.table(num_batches, batch_size), num_batches, schedule.visit_new, reshuffle)
     if sampler.length > _random.MAX_SIZE:
         raise ValueError(f"the schedule has more than {_random.MAX_SIZE:,} steps; use a larger batch_size")
+    # The last stage is short if it ends with Newton's step, and earlier ones if a refresh is cheap too.
+    last_growth, growth = 2 if exact else 4, 2 if exact and refresh_passes <= _CHEAP_REFRESH else 4
 
-    affordable_memory = min(_MOST_MEMORY, max(_LEAST_MEMORY, (pass_work + _REVIEW) // (8 * _READ * size)))
     return Plan(
         sampler=sampler,
         batch_size=batch_size,
         start=start,
-        stage_ends=_stage_ends(
-            sampler,
-            max(start, least // batch_size),
-            device.scan,
-            2 if exact_metric else 4,
-        ),
+        stage_ends=_stage_ends(sampler, max(start, least // batch_size), device.scan, last_growth, growth),
         scan_length=device.scan if num_batches >= device.scan else 1,
         tile=tile,
-        survey_tile=min(tile, _even(num_rows, max(_LEAST_SURVEY, num_rows // _SURVEY_PARTS))),
+        survey_tile=min(tile, _even(shape.rows, max(_LEAST_SURVEY, shape.rows // _SURVEY_PARTS))),
         rank=rank,
         core_rank=core_rank,
-        exact_metric=exact_metric,
+        exact_metric=exact,
         sample_rows=sample_rows,
-        check_rows=sample(max(sample_rows, _CHECK_ROWS_PER_WEIGHT * size)),
-        memory=_EXACT_MEMORY if exact_metric else affordable_memory,
-        refresh_every=min(refresh_every, _EXACT_REFRESH)
-        if exact_metric
-        else min(max(refresh_every, _ROUGH_REFRESH), _MOST_REFRESH),
+        check_rows=shape.sample(max(sample_rows, _CHECK_ROWS_PER_WEIGHT * shape.size)),
+        memory=_EXACT_MEMORY if exact else min(max(memory, _LEAST_MEMORY), _MOST_MEMORY),
+        refresh_every=min(max(math.ceil(refresh_passes), soonest), latest),
     )
+
+
+def _ranks(shape: _Shape) -> tuple[int, int, bool]:
+    """The ranks of the metric and of its core, and whether it is the Hessian."""
+    if shape.sparse and shape.columns > _MAX_MATRIX:
+        return 0, _HEAD if shape.smooth else 0, False
+    # Softmax gets its true Hessian over as many directions as a few passes would pay for.
+    rows = shape.sample(_SAMPLE_ROWS_PER_COLUMN * min(shape.size, _MAX_MATRIX))
+    affordable = min(_MAX_MATRIX, math.isqrt(max(4 * shape.pass_work, _NEGLIGIBLE) // rows))
+    if shape.size <= (_MAX_MATRIX if shape.outputs == 1 else affordable):
+        return shape.size, 0, True
+    rank = shape.columns if shape.columns <= _MAX_MATRIX else _LOW_RANK
+    return rank, min(rank, affordable // shape.outputs) if shape.smooth and shape.outputs > 1 else 0, False
+
+
+def _refresh_work(shape: _Shape, rank: int, core_rank: int, sample_rows: int) -> int:
+    core = min(rank, core_rank) * shape.outputs
+    per_row = max(rank * max(rank, shape.row_size), _READ * shape.row_work) + core**2
+    return sample_rows * per_row + _READ * max(shape.columns, rank) * rank**2
+
+
+def _least_batch_and_tile(shape: _Shape, device: _Platform, rank: int) -> tuple[int, int]:
+    # A step's work on the weights should not outweigh its work on the rows.
+    least = max(device.least_batch, math.ceil(shape.columns * max(rank, _STEP_SWEEPS) / shape.row_work))
+    tile = max(8 * least if rank == 0 else least, device.tile // (shape.row_size + shape.outputs))
+    worth_a_launch = min(device.least_step // shape.row_work, shape.rows // _LEAST_BATCHES)
+    return max(least, worth_a_launch), _even(shape.rows, tile)
 
 
 def _even(num_rows: int, size: int) -> int:
@@ -199,9 +238,9 @@ def _even(num_rows: int, size: int) -> int:
     return -(-num_rows // max(1, num_rows // size))
 
 
-def _stage_ends(sampler: Sampler, start: int, scan: int, growth: int) -> tuple[int, ...]:
+def _stage_ends(sampler: Sampler, start: int, scan: int, last_growth: int, growth: int) -> tuple[int, ...]:
     """Stages grow by a factor, from the warm-up on, and end on a whole scan."""
-    ends, end = {0, sampler.length}, sampler.length // growth
+    ends, end = {0, sampler.length}, sampler.length // last_growth
     while end >= 2 * start:
         ends.add(end // scan * scan)
         end //= growth

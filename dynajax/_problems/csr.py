@@ -80,8 +80,9 @@ def prepare(
         typical, pieces = pool.submit(_typical, X, counts), _cut(X, order, dtype)
         unit, mean = typical.result()
     mean = (mean * intercept).astype(dtype)
-    arrays = jax.device_put((*pieces, np.pad(mean, (0, intercept), constant_values=-1)))
-    rows = SparseRows(*arrays, capacity=_capacity(np.diff(pieces[-1])))
+    values, columns, owners, bounds = jax.device_put(pieces)
+    shift = jax.device_put(np.pad(mean, (0, intercept), constant_values=-1))
+    rows = SparseRows(values, columns, owners, bounds, shift, _capacity(np.diff(pieces[-1])))
     return rows, Columns(centre + mean, unit.astype(dtype))
 
 
