@@ -1,7 +1,7 @@
 """Seeded random problems against the float64 reference.
 
 In float64 every case converges. In float32 it converges or reports the precision floor. No case says
-`converged` outside its tolerance.
+`converged` outside its tolerance. Only with a diagonal metric may a case run out of budget.
 
 A family fixes everything that is compiled, and a case draws the values. By default a few families run:
 
@@ -27,7 +27,8 @@ from dynajax import Status, penalties
 TOL = 1e-6
 CLASSES = 3
 
-# loss-penalty-shape-dtype-options. The options are (w)eights, (o)ffset, (s)parse, (n)o intercept.
+# loss-penalty-shape-dtype-options. The options are (w)eights, (o)ffset, (s)parse, (n)o intercept, and
+# too many (d)istinct columns for the Hessian to be the metric.
 QUICK = """
 logistic-l2-400x9-float64-wo
 poisson-l1-400x9-float64-wo
@@ -64,6 +65,8 @@ poisson-l2-500x1100-float32-wos
 logistic-l2-500x1100-float64-s
 squared-l1-500x1100-float64-sn
 softmax-l2-900x200-float32-s
+poisson-l2-500x1100-float32-wosd
+logistic-l2-500x1100-float64-sd
 logistic-l2-60x1100-float32-w
 huber-l1-20011x7-float32-o
 tweedie-l2-12x30-float32-w
@@ -125,6 +128,8 @@ def sparse_columns(rng, family, story):
     fixed, n, d = np.random.default_rng(0), family.n, family.d
     popularity = 1 / np.arange(1, d + 1) / np.log(d)
     pattern = fixed.random((n, d)) < 4 * popularity * fixed.lognormal(-0.5, 1, (n, 1))
+    if "d" in family.options:
+        pattern[fixed.integers(n, size=(2, d)), np.arange(d)] = True
     values = rng.lognormal(0, 2, (n, d)) if story("heavy-tailed", 0.3) else rng.standard_normal((n, d))
     X = pattern * (1.0 if story("binary", 0.3) else values)
     return X, np.arcsinh(X) * np.sqrt(d / 4)
@@ -252,6 +257,8 @@ def fault(case):
         verdict = "the reference missed the optimum"
     elif status == Status.CONVERGED:
         verdict = None if gap <= TOL * size else "converged wrongly"
+    elif status == Status.OUT_OF_BUDGET and "d" in Family.parse(case.split(":")[0]).options:
+        verdict = None
     elif status == Status.PRECISION_LIMIT and model.X.dtype == np.float32:
         verdict = None if gap <= 1e-3 * model.baseline else "blamed rounding far from the optimum"
     else:

@@ -9,9 +9,10 @@ import reference
 import scipy.sparse
 from jax.experimental import sparse as jax_sparse
 from scipy.special import logit
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 
 import dynajax
+from dynajax._problems.base import shuffle_on_host
 
 ROWS, COLUMNS = 600, 50_000
 
@@ -136,3 +137,63 @@ def test_more_used_columns_than_a_matrix_preconditioner_takes(loss, l1):
     result = dynajax.solve(dynajax.linear_model(wide, y, loss, l2=1e-3, l1=l1))
     assert result.converged
     np.testing.assert_allclose(result.params.coef, np.squeeze(peer.coef_.T), atol=5e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_pieces_multiply_as_the_matrix_does(seed):
+    rng = np.random.default_rng(seed)
+    rows, columns = (300, 1100) if seed else (9000, 1100)  # the first is scattered in several chunks
+    matrix = rng.standard_normal((rows, columns), np.float32)
+    matrix *= rng.random(matrix.shape) < rng.lognormal(-4, seed / 4, (rows, 1)).clip(0, 0.3)
+    matrix[-1, :-1] = 0  # its piece begins within the row before
+    stored = dynajax.linear_model(
+        scipy.sparse.csr_array(matrix), np.ones(rows), "squared", l2=np.ones(columns), intercept=False
+    ).rows
+    matrix, right, left = matrix[shuffle_on_host(rows)], rng.random((columns, 5)), rng.random((rows, 5))
+    np.testing.assert_allclose(jax.jit(type(stored).times)(stored, right), matrix @ right, atol=1e-4)
+    product = jax.jit(type(stored).transpose_times)(stored, left)
+    np.testing.assert_allclose(product, matrix.T @ left, atol=1e-4)
+
+
+class TestEqualColumns:
+    COPIES = np.repeat(np.arange(150), 1 + np.arange(150) % 4 * (np.arange(150) > 20) * 3)
+    X = scipy.sparse.csr_array(COUNTS[:, COPIES])
+
+    @pytest.mark.parametrize("l1", [0, 2e-3])
+    def test_share_a_weight_and_reach_the_optimum(self, l1):
+        problem = dynajax.linear_model(self.X, Y, "logistic", l2=1e-3, l1=l1)
+        result = dynajax.solve(problem)
+        assert result.state.weights.size < 170
+        assert reference.Model(self.X, Y, "logistic", l2=1e-3, l1=l1).gap(result.params) < 1e-6
+        assert dynajax.solve(problem, params=result.params).passes < result.passes
+
+    def test_follow_a_path(self):
+        coef, intercept = dynajax.path(dynajax.linear_model(self.X, Y, "logistic"), l2=1e-3, l1=[2e-3]).params
+        assert reference.Model(self.X, Y, "logistic", l2=1e-3, l1=2e-3).gap((coef[0], intercept[0])) < 1e-6
+
+    def test_stay_apart_under_unequal_penalties(self):
+        l2 = np.geomspace(1e-4, 1e-1, len(self.COPIES))
+        result = dynajax.solve(dynajax.linear_model(self.X, Y, "logistic", l2=l2))
+        assert reference.Model(self.X, Y, "logistic", l2=l2).gap(result.params) < 1e-6
+        with pytest.raises(ValueError, match="equal columns"):
+            dynajax.path(dynajax.linear_model(self.X, Y, "logistic"), l2=[l2])
+
+
+def test_statistical_accuracy_with_nearly_collinear_numbers_among_one_hot_columns():
+    rng, rows, levels = np.random.default_rng(0), 40_000, 1500
+    one_hot = scipy.sparse.csr_array((np.ones(rows), (np.arange(rows), rng.integers(levels, size=rows))))
+    hidden = rng.standard_normal((rows, 2))
+    mixed = scipy.sparse.hstack([one_hot, rng.standard_normal((rows, 1)) + 0.1 * hidden], "csr")
+    y = one_hot @ rng.normal(0, 0.3, levels) + hidden @ [0.25, -0.25] + rng.standard_normal(rows)
+
+    def objective(coef, intercept):
+        return np.mean((mixed @ coef + intercept - y) ** 2) / 2 + np.sum(coef**2) / rows / 2
+
+    def exact(count):
+        fitted = Ridge(alpha=count / rows, tol=1e-10).fit(mixed[:count], y[:count])
+        return objective(fitted.coef_, fitted.intercept_)
+
+    result = dynajax.solve(dynajax.linear_model(mixed, y, "squared", l2=1 / rows), tol="statistical")
+    assert result.converged
+    assert result.passes <= 3
+    assert objective(*map(np.asarray, result.params)) <= exact(rows // 2)
