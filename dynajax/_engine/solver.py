@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dynajax import _loops, _random, schedules
-from dynajax._engine import metric, polish, proximal, resume, review, survey, table
+from dynajax._engine import metric, polish, proximal, resume, review, survey, table, tiles
 from dynajax._engine import plan as plans
 from dynajax._engine.plan import Plan, Policy
 from dynajax._engine.state import VERSION, Accuracy, Goal, Stage, State, Status, specs
@@ -255,7 +255,8 @@ def _init(solver: Solver, problem: Problem, key: jax.Array) -> State:
 
 def _first_state(solver: Solver, problem: Problem, seed: jax.Array) -> State:
     plan, weights = solver.plan(problem), problem.initial
-    initial, zero = problem.initial_value(), jnp.int32(0)
+    loss = tiles.total(problem, plan.tile, lambda tile: tile.total(tile.initial_losses()))
+    initial, zero = loss / problem.num_rows + problem.penalty_value(weights), jnp.int32(0)
     unknown, stage = jnp.array(jnp.inf, weights.dtype), solver.first_stage(problem, plan)
     optimism = 1 if plan.exact_metric else _ROUGH_OPTIMISM
     state = State(
