@@ -144,3 +144,11 @@ def test_a_state_stored_by_version_one_opens_whole():
         for name in set(stored) - {"work", "status"}:
             np.testing.assert_allclose(opened[name], stored[name], rtol=1e-6, err_msg=name)
         assert dynajax.solve(problem, state=stored).converged
+
+
+def test_a_state_whose_weights_are_in_another_order_keeps_its_parameters():
+    problem = dynajax.linear_model(*reference.dataset("logistic"), "logistic", l2=1e-3)
+    result = dynajax.solve(problem)
+    stored = result.state.arrays() | {"weights": result.state.weights[::-1]}
+    opened = dynajax.solve(problem, tol=0, max_passes=0, state=stored)
+    np.testing.assert_allclose(opened.params.coef, result.params.coef, rtol=1e-6)

@@ -15,7 +15,8 @@ _LEAST_EIGENVALUE = 8  # in roundings of the largest; anything smaller is noise
 _POWER_STEPS = 5
 # Softmax is flat where all classes move alike. Only a non-smooth penalty pulls that way.
 _FLAT_IF_PULLED = 0.05
-# Wide rows leave many directions to the ridge alone, and rescaling columns would spread their one eigenvalue.
+# Wide rows leave many directions to the ridge alone. Rescaling columns would spread their one eigenvalue,
+# which slows quasi-Newton steps.
 _DIAGONAL_RIDGE = 10
 _HEAD_ROWS = 2048
 _HEAD_DAMPING = 1 / _HEAD_ROWS  # the curvature that they may well have missed
@@ -123,7 +124,7 @@ def fit(
     """The metric of a sample whose row weights sum to one.
 
     ``extra_rows`` is the weight of an imagined row for each column alone, which keeps steps short in
-    directions that the sample has barely seen.
+    directions that the sample has barely seen. ``polishing`` says that the steps are quasi-Newton ones.
     """
     curvature, shape = sample.curvature(weights, seed), previous.scale.shape
     square = previous.basis is not None and previous.basis.shape == (len(weights),) * 2

@@ -24,16 +24,8 @@ def sample_size(plan: Plan, state: State) -> jax.Array:
 
 def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Goal) -> State:
     """Bring all that rests on a sample up to date."""
-    seed, size, known = state.review_seed, sample_size(plan, state), state.survey
-    if state.polish is not None:
-        # Curvature moves as the weights do: survey afresh each time the count of steps has doubled.
-        turn = state.polish.tries // plan.refresh_every
-        stale = (state.polish.tries >= _FIRST_RESURVEY) & (turn & (turn - 1) == 0)
-        known = known._replace(tiles=jnp.where(stale, 0, known.tiles))
-    batches = plan.sampler.first(state.seed), size
-    state = state._replace(
-        survey=survey.extend(known, problem, plan, state.weights, state.metric, batches, seed)
-    )
+    seed, size = state.review_seed, sample_size(plan, state)
+    state = _survey(problem, plan, state, size)
     sample, stands_for = survey.draw(state.survey, problem, plan.sample_rows, seed)
     few = sample
     if plan.has_head and state.survey.scores is None and sample.num_rows > 2 * _FEW_ROWS:
@@ -41,18 +33,7 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
         share = sample.num_rows / _FEW_ROWS
         few, stands_for = sample.batch(0, _FEW_ROWS).reweighted(share), share * stands_for[:_FEW_ROWS]
     state = _safeguard(few, policy, state)
-
-    extra_rows = (
-        jnp.where(state.measuring, _POLISH_EXTRA_ROWS, 1) / (size * plan.batch_size) / problem.num_shards
-    )
-    if state.polish is not None:
-        good, bad = state.polish.pairs, state.polish.tries - state.polish.pairs
-        extra_rows *= 0.5 ** jnp.clip(good - bad, 0, _MOST_HALVINGS)  # good steps earn trust
-    fitted = metric.fit(
-        state.metric, sample, state.weights, extra_rows.astype(state.weights.dtype), state.measuring, seed
-    )
-    finite = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
-    state = state._replace(metric=_loops.select(finite, fitted, state.metric))
+    state = _fit_metric(sample, state, size * plan.batch_size)
 
     def find_noise(accuracy: Accuracy) -> Accuracy:
         return accuracy._replace(noise=certificate.noise(problem, state, few, stands_for, seed))
@@ -73,6 +54,29 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
         steps_on = ~state.measuring & (state.status == Status.RUNNING.value)
         state = state._replace(stage=_loops.when(steps_on, find_smoothness, state.stage))
     return state
+
+
+def _survey(problem: Problem, plan: Plan, state: State, size: jax.Array) -> State:
+    known, batches = state.survey, (plan.sampler.first(state.seed), size)
+    if state.polish is not None:
+        # Curvature moves as the weights do: survey afresh each time the count of steps has doubled.
+        turn = state.polish.tries // plan.refresh_every
+        stale = (state.polish.tries >= _FIRST_RESURVEY) & (turn & (turn - 1) == 0)
+        known = known._replace(tiles=jnp.where(stale, 0, known.tiles))
+    known = survey.extend(known, problem, plan, state.weights, state.metric, batches, state.review_seed)
+    return state._replace(survey=known)
+
+
+def _fit_metric(sample: Problem, state: State, rows: jax.Array) -> State:
+    """Fit the metric to a sample that stands for so many rows on each device, unless it overflows."""
+    extra_rows = jnp.where(state.measuring, _POLISH_EXTRA_ROWS, 1) / rows / sample.num_shards
+    if state.polish is not None:
+        good, bad = state.polish.pairs, state.polish.tries - state.polish.pairs
+        extra_rows *= 0.5 ** jnp.clip(good - bad, 0, _MOST_HALVINGS)  # good steps earn trust
+    extra_rows = extra_rows.astype(state.weights.dtype)
+    fitted = metric.fit(state.metric, sample, state.weights, extra_rows, state.measuring, state.review_seed)
+    finite = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
+    return state._replace(metric=_loops.select(finite, fitted, state.metric))
 
 
 def _safeguard(sample: Problem, policy: Policy, state: State) -> State:

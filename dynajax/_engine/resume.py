@@ -57,6 +57,9 @@ def carry_on(plan: Plan, whole: bool, problem: Problem, fresh: State, old: State
     if whole:
         same = (old.origin.num_rows == problem.num_rows) & (old.step <= _random.MAX_SIZE // 2)
         same &= jnp.allclose(old.origin.objective, fresh.origin.objective, rtol=1e-6, atol=0)
+        # The weights must still stand for the parameters, which depends on how sparse columns are merged.
+        meant, stored = (jax.tree.leaves(params)[0] for params in (problem.params(old.weights), old.params))
+        same &= jnp.allclose(meant, stored, rtol=1e-4, atol=0)
         old = old._replace(work=fresh.work, status=state.status)
         if old.polish is not None:
             # Only some rows were compared, so a verdict must not rest on a stored gradient.

@@ -18,7 +18,7 @@ MeanGradient = Callable[[State], tuple[jax.Array, jax.Array]]
 
 _MAX_FAILURES = 3
 _LEAST_PROGRESS = 4  # the factor by which a pass must cut the gap for stochastic steps to go on
-_LEAP_GAIN = 2  # the least by which Newton's step from the table's mean is expected to divide the gap
+_LEAP_GAIN = 2  # the least by which the weights are expected to be ahead of the table's mean
 _NEAR = 1000  # within this many times the target, the true gradient is about to be needed anyway
 _LONGEST_REFRESH = 4  # in the plan's intervals
 
@@ -36,9 +36,8 @@ def review(
     measures = running & ~stage_over & state.measuring & _affords_pass(plan, state, goal)
     due = running & stage_over
     if not (policy.precondition or policy.adaptive):
-        due &= goal.wanted & (
-            sample_size(plan, state) == plan.num_batches
-        )  # only a certificate needs a metric
+        # Only a certificate needs a metric.
+        due &= goal.wanted & (sample_size(plan, state) == plan.num_batches)
     if plan.rank and plan.core_rank and len(plan.stage_ends) > 2:
         # A costly metric that has seen all rows is good enough for the first full-batch steps.
         due &= ~(
@@ -106,6 +105,6 @@ def _close_stage(
     )
     diverged = ~jnp.isfinite(state.weights).all() & (not policy.adaptive)
     state = state.ending(diverged, Status.DIVERGED)
-    return (
-        certificate.accept_estimate(problem, state, goal, accuracy.quadratic) if plan.exact_metric else state
-    )
+    if not plan.exact_metric:
+        return state  # a metric with a head accepts its estimate in the refresh, which finds the noise
+    return certificate.accept_estimate(problem, state, goal, accuracy.quadratic)

@@ -67,7 +67,6 @@ def prepare(
 ) -> tuple[SparseRows, Columns]:
     """Shuffle the rows and cut them into pieces. For an intercept, centre them and add a column of ones."""
     (num_rows, num_columns), dtype = X.shape, inputs.working_dtype(X.dtype)
-    inputs.Checks().finite("X", X.data, dtype)
     inputs.check_size("X, counting each stored entry as a row,", X.nnz + num_rows)
     # Only a column with no zero to fill in can lie far out, where a shift would lose its digits.
     centre, full = np.zeros(num_columns, dtype), intercept & (counts == num_rows)
@@ -101,7 +100,7 @@ def _cut(X: csr_array, order: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, 
 
     # A piece is a window on the entries, with those of other rows masked. The last windows start early.
     last, slots = X.nnz - length, np.arange(length)
-    masks = (slots >= slots[:, None, None]) & (slots <= slots[:, None])
+    masks = ((slots >= slots[:, None, None]) & (slots <= slots[:, None])).reshape(-1, length)
     firsts, read_values, read_columns = X.indptr[order], _windows(X.data, length), _windows(X.indices, length)
     for begin in range(0, bounds[-1], _CHUNK // length):
         span = slice(begin, min(begin + _CHUNK // length, bounds[-1]))
@@ -109,9 +108,8 @@ def _cut(X: csr_array, order: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, 
         within = (np.arange(span.start, span.stop) - bounds[owner]) * length
         start = firsts[owner] + within
         early = np.maximum(start - last, 0)
-        mask = masks.reshape(-1, length).take(
-            early * length + np.minimum(early + lengths[owner] - within, length) - 1, 0
-        )
+        final = np.minimum(early + lengths[owner] - within, length) - 1
+        mask = masks.take(early * length + final, 0)
         np.multiply(read_values(start - early), mask, values[span], casting="same_kind")
         columns[span] = read_columns(start - early)
     return values, columns, owners, bounds
@@ -150,5 +148,5 @@ def _typical(X: csr_array, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _column_sums(X: csr_array, values: np.ndarray) -> np.ndarray:
-    """Sums of values that stand where X has its entries, three times as fast as by `numpy.bincount`."""
+    """Sums of values that stand where X has its entries, without the casts that `numpy.bincount` makes."""
     return csr_array((values, X.indices, X.indptr), X.shape).T @ np.ones(X.shape[0], values.dtype)

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from scipy.sparse import csr_array
 
-from dynajax._problems.csr import coarse, column_counts
+from dynajax._problems import inputs
+from dynajax._problems.csr import coarse
 from dynajax._problems.inputs import Array
 from dynajax.penalties import per_column
 
@@ -52,12 +53,11 @@ class Ties(NamedTuple):
         )
 
 
-def merge(X: csr_array, alike: bool, dtype: np.dtype) -> tuple[csr_array, np.ndarray, Ties | None]:
-    """X with equal columns merged if that pays, its `column_counts`, and the ties.
+def merge(X: csr_array, counts: np.ndarray, alike: bool) -> tuple[csr_array, np.ndarray, Ties | None]:
+    """X with equal columns merged if that pays, its counts of entries, and the ties.
 
     Unless all columns are penalised ``alike``, only empty ones are equal.
     """
-    counts = column_counts(X)
     used = np.flatnonzero(counts)
     first, groups = (
         _equal_columns(X, used) if alike and X.nnz <= _WIDE * len(used) else (np.arange(len(used)),) * 2
@@ -67,7 +67,9 @@ def merge(X: csr_array, alike: bool, dtype: np.dtype) -> tuple[csr_array, np.nda
         return X, counts, None
     merged = np.full(len(counts), number, np.int32)
     merged[used] = groups
-    lengths = np.sqrt(np.maximum(np.bincount(groups, minlength=number), 1)).astype(dtype)
+    lengths = np.sqrt(np.maximum(np.bincount(groups, minlength=number), 1)).astype(
+        inputs.working_dtype(X.dtype)
+    )
     X = X[:, leaders]
     X = csr_array((X.data * lengths[X.indices], X.indices, X.indptr), (X.shape[0], number))
     padding = 0, number - len(leaders)
