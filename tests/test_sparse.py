@@ -167,6 +167,12 @@ class TestEqualColumns:
         assert reference.Model(self.X, Y, "logistic", l2=1e-3, l1=l1).gap(result.params) < 1e-6
         assert dynajax.solve(problem, params=result.params).passes < result.passes
 
+    def test_are_told_apart_beside_a_huge_entry(self):
+        marked = scipy.sparse.vstack([self.X, np.full((1, self.X.shape[1]), 1e30, np.float32)], "csr")
+        problem = dynajax.linear_model(marked, np.append(Y, 1), "logistic")
+        plain = dynajax.linear_model(self.X, Y, "logistic")
+        assert problem.num_columns >= plain.num_columns >= 140
+
     def test_follow_a_path(self):
         coef, intercept = dynajax.path(dynajax.linear_model(self.X, Y, "logistic"), l2=1e-3, l1=[2e-3]).params
         assert reference.Model(self.X, Y, "logistic", l2=1e-3, l1=2e-3).gap((coef[0], intercept[0])) < 1e-6

@@ -48,9 +48,8 @@ class Ties(NamedTuple):
     def allows(self, strength: Array) -> bool:
         """Whether merged columns have equal strengths."""
         merged, leaders, strength = map(np.asarray, (self.merged, self.leaders, strength))
-        return bool(
-            np.all((merged == len(leaders)) | (strength == strength[leaders.take(merged, mode="clip")]))
-        )
+        used = merged < len(leaders)
+        return np.array_equal(strength[used], strength[leaders[merged[used]]])
 
 
 def merge(X: csr_array, counts: np.ndarray, alike: bool) -> tuple[csr_array, np.ndarray, Ties | None]:
@@ -59,17 +58,15 @@ def merge(X: csr_array, counts: np.ndarray, alike: bool) -> tuple[csr_array, np.
     Unless all columns are penalised ``alike``, only empty ones are equal.
     """
     used = np.flatnonzero(counts)
-    first, groups = (
-        _equal_columns(X, used) if alike and X.nnz <= _WIDE * len(used) else (np.arange(len(used)),) * 2
-    )
+    first = groups = np.arange(len(used))
+    if alike and X.nnz <= _WIDE * len(used):
+        first, groups = _equal_columns(X, used)
     leaders, number = used[first], int(coarse(len(first) or 1))
     if number > _MOSTLY_DISTINCT * len(counts):
         return X, counts, None
     merged = np.full(len(counts), number, np.int32)
     merged[used] = groups
-    lengths = np.sqrt(np.maximum(np.bincount(groups, minlength=number), 1)).astype(
-        inputs.working_dtype(X.dtype)
-    )
+    lengths = np.sqrt(np.bincount(groups, minlength=number).clip(1), dtype=inputs.working_dtype(X.dtype))
     X = X[:, leaders]
     X = csr_array((X.data * lengths[X.indices], X.indices, X.indptr), (X.shape[0], number))
     padding = 0, number - len(leaders)
@@ -78,8 +75,11 @@ def merge(X: csr_array, counts: np.ndarray, alike: bool) -> tuple[csr_array, np.
 
 def _equal_columns(X: csr_array, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """One of each group of equal columns, in order, and each column's group."""
-    # Two random projections agree only for equal columns. Sorting needs just one.
-    key, check = (X.T @ np.random.default_rng(0).random((X.shape[0], 2)))[used].T
+    # Two random projections agree only for equal columns. They take the entries' bits, so that one huge
+    # entry cannot round the others away.
+    values = X.data.astype(inputs.working_dtype(X.dtype), copy=False)
+    bits = csr_array((values.view(f"i{values.itemsize}"), X.indices, X.indptr), X.shape)
+    key, check = (bits.T @ np.random.default_rng(0).random((X.shape[0], 2)))[used].T
     order = np.argsort(key)
     starts = np.append(True, (np.diff(key[order]) != 0) | (np.diff(check[order]) != 0))[: len(used)]
     first = np.empty_like(order)
