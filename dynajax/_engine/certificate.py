@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from dynajax import _random
 from dynajax._engine import decrement, proximal, survey, tiles
 from dynajax._engine.metric import Metric
-from dynajax._engine.plan import Plan
-from dynajax._engine.state import Goal, State, Status
+from dynajax._engine.plan import Plan, Policy
+from dynajax._engine.state import Goal, State
 from dynajax._problems.base import Problem
 
 _RIDGE = 100  # in roundings of one row's curvature: what rounding puts into flat directions is no gap
@@ -70,11 +70,10 @@ def certify(
     return jax.lax.while_loop(again, attempt, start)[2:]
 
 
-def accept_estimate(problem: Problem, state: State, goal: Goal, trusted: jax.Array) -> State:
-    """End a run that asks for no more than statistical accuracy, if the estimate of its gap shows that."""
-    gap = state.accuracy.gap + rounding_gap(problem, state)
-    met = gap <= state.accuracy.target(goal, problem.attains_zero)
-    return state.ending(goal.statistical & trusted & met, Status.CONVERGED)
+def estimate_will_do(plan: Plan, policy: Policy, state: State, goal: Goal) -> jax.Array:
+    """Whether the gap by the table's mean may end the run, with no true gradient."""
+    trusted = state.accuracy.quadratic if plan.exact_metric else plan.calibrated
+    return jnp.asarray(goal.statistical & policy.polishes & trusted)
 
 
 def ridge(problem: Problem, metric: Metric) -> jax.Array:
@@ -89,18 +88,20 @@ def rounding_gap(problem: Problem, state: State) -> jax.Array:
 
 
 def noise(
-    problem: Problem, state: State, sample: Problem, stands_for: jax.Array, seed: jax.Array
+    problem: Problem, state: State, weights: jax.Array, sample: Problem, stands_for: jax.Array
 ) -> jax.Array:
     """The gap that an exact fit to a random half of the rows would leave.
 
-    That fit's gradient on all rows is the mean of the rows' gradients with random signs.
+    That fit's gradient on all rows is the mean of the rows' gradients, at ``weights``, with random signs.
     """
     draws = min(8, -(-_NOISE_DIMENSIONS // state.weights.size))
-    signs = _random.signs(_random.scramble(seed, problem.shard), (draws, sample.num_rows), stands_for.dtype)
+    signs = _random.signs(
+        _random.scramble(state.review_seed, problem.shard), (draws, sample.num_rows), stands_for.dtype
+    )
     factors = jnp.where(stands_for > 0, signs * jax.lax.rsqrt(stands_for), 0)
 
     def gap(factor: jax.Array) -> jax.Array:
-        gradient = sample.reweighted(factor).gradient(state.weights)
+        gradient = sample.reweighted(factor).gradient(weights)
         if state.subgradient is not None:
             gradient -= state.subgradient
         return proximal.newton(problem, state.metric, state.point, gradient)[1]

@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from dynajax import _random
+from dynajax._engine.plan import Plan
 from dynajax._problems.base import Curvature, Problem
 
 _LEAST_EIGENVALUE = 8  # in roundings of the largest; anything smaller is noise
@@ -96,20 +97,20 @@ class Metric(NamedTuple):
         return self.basis @ (image - rest * parts) + rest * vector
 
 
-def identity(weights: jax.Array, rank: int, core_rank: int, seed: jax.Array) -> Metric:
+def identity(weights: jax.Array, plan: Plan, seed: jax.Array) -> Metric:
     """The metric before any data is seen."""
-    (columns, *outputs), dtype = weights.shape, weights.dtype
+    (columns, *outputs), dtype, rank = weights.shape, weights.dtype, plan.rank
     scale = jnp.ones((columns, *[1] * len(outputs)), dtype)
-    if rank == 0 and core_rank:
-        head = jnp.arange(core_rank, dtype=jnp.int32)
-        return Metric(scale, None, None, None, jnp.eye(core_rank, dtype=dtype), scale, head)
+    if plan.head_size:
+        head = jnp.arange(plan.head_size, dtype=jnp.int32)
+        return Metric(scale, None, None, None, jnp.eye(plan.head_size, dtype=dtype), scale, head)
     if rank == 0:
         return Metric(scale, None, None, None, None, scale)
     if rank == weights.size:
         return Metric(scale, jnp.eye(rank, dtype=dtype), None, jnp.ones(rank, dtype), None, scale)
     basis = jnp.eye(rank, dtype=dtype) if rank == columns else _random.signs(seed, (columns, rank), dtype)
     output_basis = jnp.eye(outputs[0], dtype=dtype) if outputs else None
-    core = jnp.eye(core_rank * outputs[0], dtype=dtype) if core_rank else None
+    core = jnp.eye(plan.core_rank * outputs[0], dtype=dtype) if plan.core_rank else None
     return Metric(scale, basis, output_basis, jnp.ones((rank, *outputs), dtype), core, scale)
 
 

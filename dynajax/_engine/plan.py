@@ -16,7 +16,7 @@ from dynajax._problems.sparse import DENSE_ADVANTAGE
 _MAX_MATRIX = 1025  # the side of any matrix that is factorised: 1,024 columns and an intercept
 _LOW_RANK = 64
 _HEAD = 64  # sparse columns to couple
-_SAMPLE_ROWS = 4096
+_SAMPLE_ROWS, _GLANCE_ROWS = 4096, 2048
 _SAMPLE_ROWS_PER_COLUMN = 8
 _CHECK_ROWS_PER_WEIGHT = 4
 _SURVEY_PARTS, _LEAST_SURVEY = 16, 1024
@@ -76,9 +76,11 @@ class Plan:
         tile: Rows to read at a time in a full pass.
         survey_tile: Rows to score at a time, few enough that most are scored in a late metric.
         rank: The number of the metric's eigenvectors.
-        core_rank: The number of them that its core spans, or of columns if there are none.
+        core_rank: The number of them over which a softmax metric is the true Hessian.
+        head_size: The number of columns that a diagonal metric couples.
         exact_metric: Whether the metric is the sample's Hessian and not a stand-in for it.
         sample_rows: The size of the sample that the metric is fitted to.
+        glance_rows: The part of that sample which is enough for a mean over rows.
         check_rows: The size of the sample that a certificate rests on.
         memory: The quasi-Newton steps to remember.
         refresh_every: Full-batch steps between two fits of the metric.
@@ -93,8 +95,10 @@ class Plan:
     survey_tile: int
     rank: int
     core_rank: int
+    head_size: int
     exact_metric: bool
     sample_rows: int
+    glance_rows: int
     check_rows: int
     memory: int
     refresh_every: int
@@ -104,9 +108,9 @@ class Plan:
         return self.sampler.num_batches
 
     @property
-    def has_head(self) -> bool:
-        """Whether the metric is the diagonal with a core, which is close enough to estimate a gap by."""
-        return self.rank == 0 and self.core_rank > 0
+    def calibrated(self) -> bool:
+        """Whether the metric gets the ratio of a gap to the statistical noise about right."""
+        return self.exact_metric or self.head_size > 0
 
     @property
     def few_batches(self) -> bool:
@@ -166,15 +170,15 @@ def _make(
     shape: _Shape, device: _Platform, schedule: schedules.Schedule, given: int | None, reshuffle: bool
 ) -> Plan:
     rank, core_rank, exact = _ranks(shape)
+    head_size = _HEAD if rank == 0 and shape.smooth else 0
     sample_rows = shape.sample(_SAMPLE_ROWS_PER_COLUMN * (rank or shape.columns))
     refresh_passes = _refresh_work(shape, rank, core_rank, sample_rows) / (shape.pass_work + _REVIEW)
     soonest, latest = (1, _EXACT_REFRESH) if exact else (_ROUGH_REFRESH, _MOST_REFRESH)
     memory = (shape.pass_work + _REVIEW) // (8 * _READ * shape.size)
 
     least, tile = _least_batch_and_tile(shape, device, rank)
-    batch_size = min(
-        shape.rows, given or _even(shape.rows, max(least, min(shape.rows // device.batches, 2 * tile)))
-    )
+    default = _even(shape.rows, max(least, min(shape.rows // device.batches, 2 * tile)))
+    batch_size = min(shape.rows, given or default)
     num_batches = -(-shape.rows // batch_size)
     start = min(num_batches, -(-(schedule.start or _START_BATCHES * max(batch_size, least)) // batch_size))
     if schedule.start is None and given is None:
@@ -198,8 +202,13 @@ def _make(
         survey_tile=min(tile, _even(shape.rows, max(_LEAST_SURVEY, shape.rows // _SURVEY_PARTS))),
         rank=rank,
         core_rank=core_rank,
+        head_size=head_size,
         exact_metric=exact,
         sample_rows=sample_rows,
+        # A diagonal must see every column, and a part of an importance sample would lose heavy rows.
+        glance_rows=_GLANCE_ROWS
+        if head_size and sample_rows == shape.rows > 2 * _GLANCE_ROWS
+        else sample_rows,
         check_rows=shape.sample(max(sample_rows, _CHECK_ROWS_PER_WEIGHT * shape.size)),
         memory=_EXACT_MEMORY if exact else min(max(memory, _LEAST_MEMORY), _MOST_MEMORY),
         refresh_every=min(max(math.ceil(refresh_passes), soonest), latest),
@@ -209,7 +218,7 @@ def _make(
 def _ranks(shape: _Shape) -> tuple[int, int, bool]:
     """The ranks of the metric and of its core, and whether it is the Hessian."""
     if shape.sparse and shape.columns > _MAX_MATRIX:
-        return 0, _HEAD if shape.smooth else 0, False
+        return 0, 0, False
     # Softmax gets its true Hessian over as many directions as a few passes would pay for.
     rows = shape.sample(_SAMPLE_ROWS_PER_COLUMN * min(shape.size, _MAX_MATRIX))
     affordable = min(_MAX_MATRIX, math.isqrt(max(4 * shape.pass_work, _NEGLIGIBLE) // rows))
@@ -220,7 +229,7 @@ def _ranks(shape: _Shape) -> tuple[int, int, bool]:
 
 
 def _refresh_work(shape: _Shape, rank: int, core_rank: int, sample_rows: int) -> int:
-    core = min(rank, core_rank) * shape.outputs
+    core = core_rank * shape.outputs
     per_row = max(rank * max(rank, shape.row_size), _READ * shape.row_work) + core**2
     return sample_rows * per_row + _READ * max(shape.columns, rank) * rank**2
 

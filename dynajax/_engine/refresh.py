@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dynajax import _loops
 from dynajax._engine import certificate, metric, survey, table
@@ -12,7 +13,6 @@ from dynajax._problems.base import Problem
 _POLISH_EXTRA_ROWS = 0.01  # a line search needs little damping
 _MOST_HALVINGS = 24
 _FIRST_RESURVEY = 4  # full-batch steps
-_FEW_ROWS = 4096
 _PROBED_ROWS = 1024  # to find the most curved batch among, if batches are small
 
 
@@ -23,33 +23,43 @@ def sample_size(plan: Plan, state: State) -> jax.Array:
 
 
 def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Goal) -> State:
-    """Bring all that rests on a sample up to date."""
+    """Bring all that rests on a sample up to date, unless it shows that statistical accuracy is reached."""
     seed, size = state.review_seed, sample_size(plan, state)
     state = _survey(problem, plan, state, size)
     sample, stands_for = survey.draw(state.survey, problem, plan.sample_rows, seed)
-    few = sample
-    if plan.has_head and state.survey.scores is None and sample.num_rows > 2 * _FEW_ROWS:
-        # The diagonal must see every column, but a mean over rows needs far fewer of them.
-        share = sample.num_rows / _FEW_ROWS
-        few, stands_for = sample.batch(0, _FEW_ROWS).reweighted(share), share * stands_for[:_FEW_ROWS]
+    few, share = sample, plan.sample_rows / plan.glance_rows
+    if share > 1:
+        # Spread over all batches, since wide rows are overfitted by how lately they were visited.
+        spaced = (np.arange(plan.glance_rows) * share).astype(np.int32)
+        few, stands_for = sample.take(jnp.asarray(spaced), share), share * stands_for[spaced]
     state = _safeguard(few, policy, state)
-    state = _fit_metric(sample, state, size * plan.batch_size)
 
-    def find_noise(accuracy: Accuracy) -> Accuracy:
-        return accuracy._replace(noise=certificate.noise(problem, state, few, stands_for, seed))
+    def may_settle(state: State) -> jax.Array:
+        undone = state.table.filled < plan.num_batches if policy.polishes else True
+        estimated = jnp.isfinite(state.accuracy.gap) & ~state.measuring & ~jnp.asarray(undone)
+        return estimated & certificate.estimate_will_do(plan, policy, state, goal)
+
+    def fit(old: metric.Metric) -> metric.Metric:
+        return _fitted_metric(sample, state._replace(metric=old), size * plan.batch_size)
+
+    # The table's estimate is compared with the noise at its own point and in its own metric.
+    state = state._replace(metric=_loops.when(~may_settle(state), fit, state.metric))
+
+    def weigh_noise(verdict: tuple[Accuracy, jax.Array]) -> tuple[Accuracy, jax.Array]:
+        point = jnp.where(may_settle(state), state.stage.trail, state.weights)
+        accuracy = verdict[0]._replace(noise=certificate.noise(problem, state, point, few, stands_for))
+        gap = accuracy.gap + certificate.rounding_gap(problem, state)
+        return accuracy, gap <= accuracy.target(goal, problem.attains_zero)
+
+    # It takes a whole sample, and weights that have left the start, to tell the noise.
+    ready = goal.statistical & (size == plan.num_batches) & (state.measuring | (state.step > 0))
+    accuracy, met = _loops.when(ready, weigh_noise, (state.accuracy, jnp.asarray(False)))
+    state = state._replace(accuracy=accuracy)
+    state = state.ending(met & may_settle(state), Status.CONVERGED)
 
     def find_smoothness(stage: Stage) -> Stage:
         return stage._replace(smoothness=_smoothness(problem, plan, policy, state, seed))
 
-    # It takes a whole sample, and weights that have left the start, to tell the noise.
-    ready = (size == plan.num_batches) & (state.measuring | (state.step > 0))
-    if plan.has_head:
-        # Wide rows are fitted ever more closely, and an early look would overstate their noise.
-        ready &= state.measuring | (state.step >= plan.sampler.length)
-    state = state._replace(accuracy=_loops.when(goal.statistical & ready, find_noise, state.accuracy))
-    if plan.has_head and policy.polishes:
-        undone = state.table.filled < plan.num_batches
-        state = certificate.accept_estimate(problem, state, goal, ~state.measuring & ~undone)
     if policy.adaptive:
         steps_on = ~state.measuring & (state.status == Status.RUNNING.value)
         state = state._replace(stage=_loops.when(steps_on, find_smoothness, state.stage))
@@ -67,8 +77,8 @@ def _survey(problem: Problem, plan: Plan, state: State, size: jax.Array) -> Stat
     return state._replace(survey=known)
 
 
-def _fit_metric(sample: Problem, state: State, rows: jax.Array) -> State:
-    """Fit the metric to a sample that stands for so many rows on each device, unless it overflows."""
+def _fitted_metric(sample: Problem, state: State, rows: jax.Array) -> metric.Metric:
+    """The metric of a sample that stands for so many rows on each device, or the old one if it overflows."""
     extra_rows = jnp.where(state.measuring, _POLISH_EXTRA_ROWS, 1) / rows / sample.num_shards
     if state.polish is not None:
         good, bad = state.polish.pairs, state.polish.tries - state.polish.pairs
@@ -76,7 +86,7 @@ def _fit_metric(sample: Problem, state: State, rows: jax.Array) -> State:
     extra_rows = extra_rows.astype(state.weights.dtype)
     fitted = metric.fit(state.metric, sample, state.weights, extra_rows, state.measuring, state.review_seed)
     finite = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
-    return state._replace(metric=_loops.select(finite, fitted, state.metric))
+    return _loops.select(finite, fitted, state.metric)
 
 
 def _safeguard(sample: Problem, policy: Policy, state: State) -> State:

@@ -70,6 +70,10 @@ def carry_on(plan: Plan, whole: bool, problem: Problem, fresh: State, old: State
                 stalled=jnp.int32(0),
             )
             old = old._replace(polish=_loops.select(goal.wanted, unmeasured, old.polish))
+        if plan.head_size:
+            # Some states of this version hold no trail, and a leap from the start would lose the run.
+            trail = jnp.where(jnp.all(old.stage.trail == problem.initial), old.weights, old.stage.trail)
+            old = old._replace(stage=old.stage._replace(trail=trail))
         state = _loops.select(same, old, state)
     return state.ending(~belongs, Status.INVALID_INPUT)
 

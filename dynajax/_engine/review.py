@@ -18,7 +18,8 @@ MeanGradient = Callable[[State], tuple[jax.Array, jax.Array]]
 
 _MAX_FAILURES = 3
 _LEAST_PROGRESS = 4  # the factor by which a pass must cut the gap for stochastic steps to go on
-_LEAP_GAIN = 2  # the least by which the weights are expected to be ahead of the table's mean
+_LEAP_GAIN = 2  # the least by which a leap is expected to beat the table's estimate
+_CAUTION = 0.75  # the share of the best step by a sample's curvature, which may be too low
 _NEAR = 1000  # within this many times the target, the true gradient is about to be needed anyway
 _LONGEST_REFRESH = 4  # in the plan's intervals
 
@@ -38,7 +39,7 @@ def review(
     if not (policy.precondition or policy.adaptive):
         # Only a certificate needs a metric.
         due &= goal.wanted & (sample_size(plan, state) == plan.num_batches)
-    if plan.rank and plan.core_rank and len(plan.stage_ends) > 2:
+    if plan.core_rank and len(plan.stage_ends) > 2:
         # A costly metric that has seen all rows is good enough for the first full-batch steps.
         due &= ~(
             state.measuring & (state.table.filled == plan.num_batches) & jnp.isfinite(state.stage.estimate)
@@ -75,36 +76,62 @@ def _next_end(plan: Plan, step: jax.Array) -> jax.Array:
 def _close_stage(
     problem: Problem, plan: Plan, policy: Policy, state: State, goal: Goal, mean_gradient: MeanGradient
 ) -> State:
-    """Estimate the gap, then stop, turn to the true gradient, or begin another stage."""
+    """Estimate the gap, then turn to the true gradient or begin another stage."""
     stage, accuracy = state.stage, state.accuracy
     gradient, covered = mean_gradient(state)
     complete = state.step >= max(1, plan.sampler.length)
-    leaps = policy.polishes and plan.exact_metric
-    start = state.point._replace(weights=stage.trail) if leaps else state.point
-    landed, estimate = proximal.newton(problem, state.metric, start, gradient + problem.l2 * start.weights)
-    if leaps:
-        # The table's mean is nearly the true gradient at the trail, so Newton's step from there is free.
-        state = state._replace(**_loops.select(state.table.filled > 0, landed, state.point)._asdict())
-    # On sparse rows the noise rests on the same diagonal as the estimate, so their ratio is about right.
-    calibrated = policy.polishes and (plan.exact_metric or plan.has_head)
-    estimate *= 1 / _LEAP_GAIN if calibrated else accuracy.optimism
-    known = covered if policy.polishes else (policy.precondition | policy.adaptive | goal.wanted)
-    estimate = jnp.where(complete & known, estimate, jnp.inf)
+    known = complete & (covered if policy.polishes else (any(policy) | goal.wanted))
+    leaps = policy.polishes and plan.calibrated
+
+    def look(carry: tuple[proximal.Point, jax.Array]) -> tuple[proximal.Point, jax.Array]:
+        if leaps:
+            return _leap(problem, plan, state, gradient)
+        return carry[0], _newton(problem, state, state.weights, gradient)[1] * accuracy.optimism
+
+    wanted = state.table.filled > 0 if leaps and plan.exact_metric else known
+    point, estimate = _loops.when(wanted, look, (state.point, stage.estimate))
+    state, estimate = state._replace(**point._asdict()), jnp.where(known, estimate, jnp.inf)
     target = accuracy.target(goal, problem.attains_zero)
 
     measuring = estimate <= target
     if policy.polishes:
-        pays = plan.has_head or (leaps and not plan.few_batches)
+        pays = leaps and not (plan.exact_metric and plan.few_batches)
         stalled = complete & ~(pays & (estimate < stage.estimate / _LEAST_PROGRESS))
-        near = (estimate <= _NEAR * target) & ~(goal.statistical & plan.has_head)
-        measuring = near | stalled | (stage.failures >= _MAX_FAILURES)
+        measuring = jnp.where(
+            certificate.estimate_will_do(plan, policy, state, goal),
+            stalled & ~(estimate <= target),
+            stalled | (estimate <= _NEAR * target),
+        )
+        measuring |= stage.failures >= _MAX_FAILURES
     state = state._replace(
         measuring=measuring,
         stage=stage._replace(end=_next_end(plan, state.step), estimate=estimate),
-        accuracy=accuracy._replace(gap=jnp.where(covered, estimate, jnp.inf)),
+        accuracy=state.accuracy._replace(gap=jnp.where(covered, estimate, jnp.inf)),
     )
-    diverged = ~jnp.isfinite(state.weights).all() & (not policy.adaptive)
-    state = state.ending(diverged, Status.DIVERGED)
-    if not plan.exact_metric:
-        return state  # a metric with a head accepts its estimate in the refresh, which finds the noise
-    return certificate.accept_estimate(problem, state, goal, accuracy.quadratic)
+    return state.ending(~jnp.isfinite(state.weights).all() & (not policy.adaptive), Status.DIVERGED)
+
+
+def _leap(
+    problem: Problem, plan: Plan, state: State, gradient: jax.Array
+) -> tuple[proximal.Point, jax.Array]:
+    """Where a step from the trail lands, and the gap that it should leave.
+
+    The table's mean is nearly the true gradient at the trail, so Newton's step from there is free.
+    """
+    trail = state.stage.trail
+    landed, estimate = _newton(problem, state, trail, gradient)
+    if plan.exact_metric:
+        return landed, estimate / _LEAP_GAIN
+    # Correlated columns make a diagonal's step too long, so some rows say how far it should go.
+    move, rows = landed.weights - trail, problem.batch(0, plan.glance_rows)
+    bend = rows.total(rows.bends(trail, move)) / rows.num_rows + jnp.sum(problem.l2 * move**2)
+    length = jnp.fmin(_CAUTION * 2 * estimate / bend, 1)
+    estimate = _newton(problem, state, state.weights, gradient)[1] / _LEAP_GAIN
+    return landed._replace(weights=trail + length * move), estimate
+
+
+def _newton(
+    problem: Problem, state: State, weights: jax.Array, gradient: jax.Array
+) -> tuple[proximal.Point, jax.Array]:
+    start = state.point._replace(weights=weights)
+    return proximal.newton(problem, state.metric, start, gradient + problem.l2 * weights)

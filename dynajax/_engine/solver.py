@@ -169,6 +169,7 @@ class Solver:
                 batch.entries(weights),
                 lambda entries: batch.spread(entries) / rows_per_batch,
                 live,
+                compensated=not self.policy.polishes,  # the true gradient takes over before drift could show
             )
             gradient += problem.l2 * weights
             size = plan.sampler.size(state.stage.start, step)
@@ -177,7 +178,7 @@ class Solver:
                 moved = proximal.step(problem, state.metric, point, gradient, length, _PROX_ITERATIONS)
             else:
                 moved = point._replace(weights=problem.plain_step(weights, gradient, length))
-            if self.policy.polishes and plan.exact_metric:
+            if self.policy.polishes and plan.calibrated:
                 share = 1 / jnp.clip(step + 1 - plan.sampler.sweep_start(step), 1, size).astype(weights.dtype)
                 trail += jnp.where(live, share, 0) * (weights - trail)
             return _loops.select(live, moved, point), trail, memory, table.read(memory, draw(step + 1))
@@ -274,7 +275,7 @@ def _first_state(solver: Solver, problem: Problem, seed: jax.Array) -> State:
             unknown, initial, initial, jnp.zeros_like(initial), jnp.full_like(initial, optimism)
         ),
         stage=stage,
-        metric=metric.identity(weights, plan.rank, plan.core_rank, seed),
+        metric=metric.identity(weights, plan, seed),
         survey=survey.empty(problem, plan),
         polish=polish.empty(weights, plan.memory) if solver.policy.polishes else None,
         origin=resume.origin(problem, initial),

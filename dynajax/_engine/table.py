@@ -70,7 +70,13 @@ def read(table: Table, index: jax.Array) -> Slot:
 
 
 def visit(
-    table: Table, slot: Slot, entries: PyTree, spread: Callable[[PyTree], PyTree], counted: Any = True
+    table: Table,
+    slot: Slot,
+    entries: PyTree,
+    spread: Callable[[PyTree], PyTree],
+    counted: Any = True,
+    *,
+    compensated: bool = True,
 ) -> tuple[PyTree, Table]:
     """Store new entries, and estimate the gradient.
 
@@ -83,6 +89,7 @@ def visit(
         entries: What to store there.
         spread: The linear map from entries to the sum of the gradients that they stand for.
         counted: Which of the slots to use. The others keep what they hold.
+        compensated: Whether to keep track of ``error``, which takes three more sweeps over the gradient.
 
     Returns:
         The sum of the slots' estimates, and the new table.
@@ -93,9 +100,10 @@ def visit(
     revisits = jnp.sum(slot.seen & counted)
     estimate = jax.tree.map(lambda new, old: new + revisits.astype(old.dtype) * old, change, mean(table))
 
-    owed = jax.tree.map(jnp.add, change, table.error)
-    total = jax.tree.map(jnp.add, table.total, owed)
-    error = jax.tree.map(lambda owed, new, old: owed - (new - old), owed, total, table.total)
+    owed = jax.tree.map(jnp.add, change, table.error) if compensated else change
+    total, error = jax.tree.map(jnp.add, table.total, owed), table.error
+    if compensated:
+        error = jax.tree.map(lambda owed, new, old: owed - (new - old), owed, total, table.total)
     entries, seen = jax.tree.map(
         lambda leaf, new: _write(leaf, slot.place, new, counted),
         (table.entries, table.seen),

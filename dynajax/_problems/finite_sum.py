@@ -135,13 +135,8 @@ class FiniteSum(Problem):
         return Curvature(diagonal, times, lambda: times(jnp.eye(size, dtype=weights.dtype)), None, per_row)
 
     def leverage(self, weights: jax.Array, sketch: jax.Array) -> jax.Array:
-        def along(direction: jax.Array) -> jax.Array:
-            def slopes(point: jax.Array) -> jax.Array:
-                return jax.jvp(self.losses, (point,), (direction,))[1]
-
-            return jnp.abs(jax.jvp(slopes, (weights,), (direction,))[1])
-
-        return self.weighted(jax.vmap(along)(sketch.T[:_LEVERAGE_DIRECTIONS]).sum(0))
+        bends = jax.vmap(self.bends, (None, 0))(weights, sketch.T[:_LEVERAGE_DIRECTIONS])
+        return self.weighted(jnp.abs(bends).sum(0))
 
     def _loss(self, weights: jax.Array, example: PyTree) -> jax.Array:
         value = self.loss_fn(self.params(weights), example)
