@@ -12,12 +12,12 @@ from dynajax._problems.base import shuffle_on_host
 
 @pytest.mark.parametrize("shape", [(1, 1), (7, 3), (300_007, 5), (2_003, 700), (3, 300_000)])
 @pytest.mark.parametrize(("order", "by_column"), [("C", False), ("C", True), ("F", False)])
-@pytest.mark.parametrize(("dtype", "ones"), [(np.float32, True), (np.float64, False), (np.int32, True)])
-def test_the_copy_is_the_shuffled_matrix_less_its_centre(shape, order, by_column, dtype, ones):
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+def test_the_copy_is_the_shuffled_matrix_less_its_centre(shape, order, by_column, dtype):
     X = np.asarray(np.random.default_rng(0).normal(0, 100, shape), dtype, order)
     rows, centre = shuffle_on_host(len(X)), X[0].astype(np.float32) + 0.5
-    values, low, high = host.shuffled(X, rows, centre, ones, by_column)
-    expected = np.pad((X[rows] - centre).astype(np.float32), ((0, 0), (0, ones)), constant_values=1)
+    values, low, high = host.shuffled(X, rows, centre, by_column)
+    expected = (X[rows] - centre).astype(np.float32)
     np.testing.assert_array_equal(values.T if by_column else values, expected)
     np.testing.assert_array_equal([low, high], [X.min(0), X.max(0)])
 

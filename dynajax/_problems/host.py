@@ -15,9 +15,7 @@ _ALIGNMENT = 64  # bytes
 _MAX_THREADS = 8  # beyond these, memory is the limit
 
 
-def shuffled(
-    X: np.ndarray, order: np.ndarray, centre: np.ndarray, ones: bool, by_column: bool
-) -> tuple[np.ndarray, ...]:
+def shuffled(X: np.ndarray, order: np.ndarray, centre: np.ndarray, by_column: bool) -> tuple[np.ndarray, ...]:
     """``X - centre`` in the dtype of ``centre`` and a problem's order, and each column's least and greatest.
 
     X is read once, in any order and dtype. All else happens while a chunk is in the cache.
@@ -26,11 +24,10 @@ def shuffled(
         X: The matrix.
         order: `shuffle_on_host` of its rows.
         centre: What to take off each column.
-        ones: Whether to append a column of ones.
         by_column: Whether to return the transpose, for which X must be C-contiguous.
     """
     num_rows, num_columns = X.shape
-    values = aligned_zeros((num_rows, num_columns + ones)[:: -1 if by_column else 1], centre.dtype)
+    values = aligned_zeros(X.shape[:: -1 if by_column else 1], centre.dtype)
     # Gathering is quicker than scattering, but only if each row lies in one place.
     gathers = X.flags.c_contiguous
     order = order if gathers else shuffle_on_host(num_rows, inverse=True)
@@ -40,27 +37,23 @@ def shuffled(
     centres = np.tile(centre, fold)
 
     def copy(starts: Iterator[int]) -> np.ndarray:
-        rows = np.empty((chunk, num_columns), X.dtype)
-        folded = rows.reshape(-1, fold * num_columns)
-        centred = rows if rows.dtype == centre.dtype else np.empty(rows.shape, centre.dtype)
-        staged = np.empty((chunk, num_columns + ones), centre.dtype)
+        staged = np.empty((chunk, num_columns), centre.dtype)
+        read = staged if X.dtype == centre.dtype else np.empty(staged.shape, X.dtype)
         low, high = np.tile(X[0], (2, fold))
         with np.errstate(all="ignore"):
             for start in starts:
                 span = slice(start, start + chunk)
                 if gathers:
-                    X.take(order[span], 0, rows, "clip")
+                    X.take(order[span], 0, read, "clip")
                 else:
-                    rows[...] = X[span]
+                    read[...] = X[span]
+                folded = read.reshape(-1, len(centres))
                 low, high = np.minimum(low, folded.min(0)), np.maximum(high, folded.max(0))
-                if centre.any() or centred is not rows:
-                    np.subtract(folded, centres, centred.reshape(folded.shape), casting="unsafe")
+                block = values[span] if gathers and not by_column else staged
+                np.subtract(folded, centres, block.reshape(folded.shape), casting="unsafe")
                 if by_column:
-                    values[:num_columns, span], values[num_columns:, span] = centred.T, 1
-                    continue
-                block = values[span] if gathers else staged
-                whole_rows(block[:, :num_columns])[...], block[:, num_columns:] = whole_rows(centred), 1
-                if not gathers:
+                    values[:, span] = block.T
+                elif not gathers:
                     np.put(whole_rows(values), order[span], whole_rows(block), "clip")
         return np.concatenate([low, high]).reshape(-1, num_columns)
 
