@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from dynajax import _random
+from dynajax import _loops, _random
 from dynajax._engine.plan import Plan
 from dynajax._problems.base import Curvature, Problem
 
@@ -152,9 +152,9 @@ def fit(
             return fitted._replace(basis=_inverse_factor(matrix))
         eigenvalues, basis = jnp.linalg.eigh(matrix, symmetrize_input=False)
     fitted = fitted._replace(basis=basis, eigenvalues=_floored(eigenvalues))
-    return (
-        fitted if previous.output_basis is None else _across_outputs(fitted, curvature, ridge, sample.smooth)
-    )
+    if previous.output_basis is None:
+        return fitted
+    return _across_outputs(fitted, curvature, ridge, sample.smooth, jnp.any(weights != sample.initial))
 
 
 def smoothness(
@@ -186,23 +186,33 @@ def _with_head(metric: Metric, curvature: Curvature, size: int) -> Metric:
     return metric._replace(head=head, core=_inverse_factor(matrix))
 
 
-def _across_outputs(metric: Metric, curvature: Curvature, ridge: jax.Array, smooth: bool) -> Metric:
+def _across_outputs(
+    metric: Metric, curvature: Curvature, ridge: jax.Array, smooth: bool, moved: jax.Array
+) -> Metric:
     """Extend a metric over the columns to one over columns and classes."""
     assert metric.basis is not None
     assert metric.eigenvalues is not None
     factors, output_basis = jnp.linalg.eigh(curvature.outputs, symmetrize_input=False)
     factors = jnp.abs(factors) / jnp.maximum(factors.mean(), jnp.finfo(factors.dtype).tiny)
     factors = factors.at[0].set(1 if smooth else _FLAT_IF_PULLED)
-    from_ridge = (ridge @ metric.basis**2)[:, None]
-    eigenvalues = _floored(jax.nn.relu(metric.eigenvalues[:, None] - from_ridge) * factors + from_ridge)
-    core = None
-    if metric.core is not None:
-        rank = len(metric.core) // len(factors)
-        lengths = jax.lax.rsqrt(metric.eigenvalues[-rank:])
-        top = metric.basis[:, -rank:] * lengths
+    column_values, from_ridge = metric.eigenvalues, (ridge @ metric.basis**2)[:, None]
+    eigenvalues = _floored(jax.nn.relu(column_values[:, None] - from_ridge) * factors + from_ridge)
+    metric = metric._replace(output_basis=output_basis, eigenvalues=eigenvalues)
+    if metric.core is None:
+        return metric
+    rank = len(metric.core) // len(factors)
+    lengths = jax.lax.rsqrt(column_values[-rank:])
+    top = metric.basis[:, -rank:] * lengths
+
+    def true_core(_: jax.Array) -> jax.Array:
         factor = _inverse_factor(_joint(curvature, metric.scale * top, (ridge * top.T) @ top, smooth))
-        core = jnp.repeat(lengths, len(factors))[:, None] * factor
-    return metric._replace(output_basis=output_basis, eigenvalues=eigenvalues, core=core)
+        return jnp.repeat(lengths, len(factors))[:, None] * factor
+
+    # While all rows have the same probabilities, the products are the Hessian already.
+    products = jnp.kron(jnp.eye(rank, dtype=top.dtype), output_basis) * jax.lax.rsqrt(
+        eigenvalues[-rank:].ravel()
+    )
+    return metric._replace(core=_loops.when(moved, true_core, products))
 
 
 def _joint(curvature: Curvature, directions: jax.Array, ridge: jax.Array, smooth: bool) -> jax.Array:
