@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from dynajax import _random
 from dynajax._engine import decrement, proximal, survey, tiles
 from dynajax._engine.metric import Metric
-from dynajax._engine.plan import Plan, Policy
+from dynajax._engine.plan import Plan
 from dynajax._engine.state import Goal, State
 from dynajax._problems.base import Problem
 
@@ -56,7 +56,9 @@ def certify(
             return free * (image + diagonal * vector)
 
         system = decrement.System(hessian, lambda vector: free * metric.solve(vector), least, stiffness)
-        gap, step = decrement.bound(system, residual, target - slack, _LEAST_DEPTH * plan.exact_metric)
+        gap, step = decrement.bound(
+            system, residual, target - slack, _LEAST_DEPTH * plan.exact_metric, plan.newton_cg
+        )
         gap += slack + _hidden_gain(problem, state, (diagonal - problem.l2) * step, target)
         number = tiles.count(sample, plan.tile)
         factor = tiles.fill(sample, plan.tile, lambda tile: tile.steady(weights, step), factor, 0, number)
@@ -70,10 +72,10 @@ def certify(
     return jax.lax.while_loop(again, attempt, start)[2:]
 
 
-def estimate_will_do(plan: Plan, policy: Policy, state: State, goal: Goal) -> jax.Array:
+def estimate_will_do(plan: Plan, state: State, goal: Goal) -> jax.Array:
     """Whether the gap by the table's mean may end the run, with no true gradient."""
     trusted = state.accuracy.quadratic if plan.exact_metric else plan.calibrated
-    return jnp.asarray(goal.statistical & policy.polishes & trusted)
+    return jnp.asarray(goal.statistical & trusted)
 
 
 def ridge(problem: Problem, metric: Metric) -> jax.Array:

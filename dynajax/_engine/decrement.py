@@ -35,10 +35,13 @@ class _Iterate(NamedTuple):
     turns: jax.Array
 
 
-def bound(system: System, gradient: jax.Array, target: jax.Array, depth: int) -> tuple[jax.Array, jax.Array]:
+def bound(
+    system: System, gradient: jax.Array, target: jax.Array, depth: int, steers: bool
+) -> tuple[jax.Array, jax.Array]:
     """The gap and Newton's step: an upper bound if it is within the target, and otherwise an estimate.
 
-    A gap that seems small is probed for at least ``depth`` iterations.
+    A gap that seems small is probed for at least ``depth`` iterations. If the step ``steers`` the run, it
+    is worked out however large the gap is.
     """
 
     def unseen(it: _Iterate) -> jax.Array:
@@ -64,7 +67,7 @@ def bound(system: System, gradient: jax.Array, target: jax.Array, depth: int) ->
         room = 2 * target - it.decrement
         shallow = (it.turns < depth) & (it.remaining * system.stiffness > it.decrement)
         # Once the target is missed, the gap need only be known well enough to steer by.
-        vague = (it.remaining > it.decrement / 16) & (it.decrement / 2 <= _HOPELESS * target)
+        vague = (it.remaining > it.decrement / 16) & (steers | (it.decrement / 2 <= _HOPELESS * target))
         unsure = jnp.where(room > 0, shallow | (unseen(it) > room), vague)
         return (it.remaining > 0) & (unsure | (it.turns == 0)) & (it.turns < _MAX_ITERATIONS)
 

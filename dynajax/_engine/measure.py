@@ -82,7 +82,9 @@ def _assess(
 
     close = state.accuracy.gap <= state.accuracy.target(goal, problem.attains_zero)
     found = _Found(gradient, newton, estimate, first)
-    return _loops.when(first | close, lambda state: _conclude(problem, plan, state, goal, found), state)
+    return _loops.when(
+        first | close | plan.newton_cg, lambda state: _conclude(problem, plan, state, goal, found), state
+    )
 
 
 def _conclude(problem: Problem, plan: Plan, state: State, goal: Goal, found: _Found) -> State:
@@ -97,6 +99,8 @@ def _conclude(problem: Problem, plan: Plan, state: State, goal: Goal, found: _Fo
     if state.polish is not None and plan.exact_metric:
         allowed = jnp.where(loose & found.first & accuracy.quadratic, target, -1)
         state = _leap(state, found.newton, found.estimate / _NEWTON_GAIN + rounding, allowed)
+    elif state.polish is not None and plan.newton_cg:
+        due = jnp.asarray(True)
     elif state.polish is not None:
         state = state.ending(loose & (_ROUGH_DOUBT * accuracy.gap + rounding <= target), Status.CONVERGED)
         due &= ~loose | perfect  # a few more passes cost less than a certificate
@@ -107,7 +111,7 @@ def _conclude(problem: Problem, plan: Plan, state: State, goal: Goal, found: _Fo
         )
         optimism = jnp.fmin(jnp.fmax(gap / found.estimate, 1), _MOST_OPTIMISM)
         state = state._replace(accuracy=accuracy._replace(gap=gap + rounding, optimism=optimism))
-        state = _follow(problem, state, step, gap, found.estimate)
+        state = _follow(problem, state, step, gap, found.estimate * (not plan.newton_cg))
         state = state.ending(gap + rounding <= target, Status.CONVERGED)
         return state.ending((gap <= target) & (rounding > target / 2), Status.PRECISION_LIMIT)
 

@@ -19,6 +19,7 @@ _HEAD = 64  # sparse columns to couple
 _SAMPLE_ROWS, _GLANCE_ROWS = 4096, 2048
 _SAMPLE_ROWS_PER_COLUMN = 8
 _CHECK_ROWS_PER_WEIGHT = 4
+_CHEAP_CHECK = 16  # products with its Hessian for the price of a pass
 _SURVEY_PARTS, _LEAST_SURVEY = 16, 1024
 _START_BATCHES = 8
 _LEAST_BATCHES = 64  # fewer would not keep up with the growing sample
@@ -82,6 +83,7 @@ class Plan:
         sample_rows: The size of the sample that the metric is fitted to.
         glance_rows: The part of that sample which is enough for a mean over rows.
         check_rows: The size of the sample that a certificate rests on.
+        newton_cg: Whether that sample is so small that each full-batch step may as well come from it.
         memory: The quasi-Newton steps to remember.
         refresh_every: Full-batch steps between two fits of the metric.
     """
@@ -100,6 +102,7 @@ class Plan:
     sample_rows: int
     glance_rows: int
     check_rows: int
+    newton_cg: bool
     memory: int
     refresh_every: int
 
@@ -172,6 +175,7 @@ def _make(
     rank, core_rank, exact = _ranks(shape)
     head_size = _HEAD if rank == 0 and shape.smooth else 0
     sample_rows = shape.sample(_SAMPLE_ROWS_PER_COLUMN * (rank or shape.columns))
+    check_rows = shape.sample(max(sample_rows, _CHECK_ROWS_PER_WEIGHT * shape.size))
     refresh_passes = _refresh_work(shape, rank, core_rank, sample_rows) / (shape.pass_work + _REVIEW)
     soonest, latest = (1, _EXACT_REFRESH) if exact else (_ROUGH_REFRESH, _MOST_REFRESH)
     memory = (shape.pass_work + _REVIEW) // (8 * _READ * shape.size)
@@ -209,7 +213,8 @@ def _make(
         glance_rows=_GLANCE_ROWS
         if head_size and sample_rows == shape.rows > 2 * _GLANCE_ROWS
         else sample_rows,
-        check_rows=shape.sample(max(sample_rows, _CHECK_ROWS_PER_WEIGHT * shape.size)),
+        check_rows=check_rows,
+        newton_cg=shape.smooth and not exact and _CHEAP_CHECK * check_rows <= shape.rows,
         memory=_EXACT_MEMORY if exact else min(max(memory, _LEAST_MEMORY), _MOST_MEMORY),
         refresh_every=min(max(math.ceil(refresh_passes), soonest), latest),
     )

@@ -34,16 +34,18 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
         few, stands_for = sample.take(jnp.asarray(spaced), share), share * stands_for[spaced]
     state = _safeguard(few, policy, state)
 
+    estimated = _is_estimated(plan, state)
+
     def may_settle(state: State) -> jax.Array:
-        undone = state.table.filled < plan.num_batches if policy.polishes else True
-        estimated = jnp.isfinite(state.accuracy.gap) & ~state.measuring & ~jnp.asarray(undone)
-        return estimated & certificate.estimate_will_do(plan, policy, state, goal)
+        return estimated & ~state.measuring & certificate.estimate_will_do(plan, state, goal)
 
     def fit(old: metric.Metric) -> metric.Metric:
         return _fitted_metric(sample, state._replace(metric=old), size * plan.batch_size)
 
     # The table's estimate is compared with the noise at its own point and in its own metric.
-    state = state._replace(metric=_loops.when(~may_settle(state), fit, state.metric))
+    # And a costly metric that has seen all rows is good enough for the first full-batch steps.
+    keeps = may_settle(state) | (estimated & (plan.core_rank > 0 and len(plan.stage_ends) > 2))
+    state = state._replace(metric=_loops.when(~keeps, fit, state.metric))
 
     def weigh_noise(verdict: tuple[Accuracy, jax.Array]) -> tuple[Accuracy, jax.Array]:
         point = jnp.where(may_settle(state), state.stage.trail, state.weights)
@@ -64,6 +66,17 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
         steps_on = ~state.measuring & (state.status == Status.RUNNING.value)
         state = state._replace(stage=_loops.when(steps_on, find_smoothness, state.stage))
     return state
+
+
+def _is_estimated(plan: Plan, state: State) -> jax.Array:
+    """Whether the gap is the estimate by a whole table, from a stage that was not undone."""
+    if state.polish is None:
+        return jnp.asarray(False)
+    return (
+        (state.table.filled == plan.num_batches)
+        & jnp.isfinite(state.accuracy.gap)
+        & (state.polish.tries == 0)
+    )
 
 
 def _survey(problem: Problem, plan: Plan, state: State, size: jax.Array) -> State:

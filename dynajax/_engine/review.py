@@ -39,11 +39,6 @@ def review(
     if not (policy.precondition or policy.adaptive):
         # Only a certificate needs a metric.
         due &= goal.wanted & (sample_size(plan, state) == plan.num_batches)
-    if plan.core_rank and len(plan.stage_ends) > 2:
-        # A costly metric that has seen all rows is good enough for the first full-batch steps.
-        due &= ~(
-            state.measuring & (state.table.filled == plan.num_batches) & jnp.isfinite(state.stage.estimate)
-        )
     if state.polish is not None:
         due |= measures & _metric_is_old(plan, state.polish.tries)
     state = _loops.when(due, lambda state: refresh(problem, plan, policy, state, goal), state)
@@ -98,7 +93,7 @@ def _close_stage(
         pays = leaps and not (plan.exact_metric and plan.few_batches)
         stalled = complete & ~(pays & (estimate < stage.estimate / _LEAST_PROGRESS))
         measuring = jnp.where(
-            certificate.estimate_will_do(plan, policy, state, goal),
+            certificate.estimate_will_do(plan, state, goal),
             stalled & ~(estimate <= target),
             stalled | (estimate <= _NEAR * target),
         )
