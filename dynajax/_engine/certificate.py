@@ -48,12 +48,11 @@ def certify(
 
     def attempt(carry: tuple) -> tuple:
         count, factor, *_ = carry
-        rows = sample.reweighted(factor)
+        times = tiles.hessian(sample.reweighted(factor), plan.tile, weights)
         stiffness = jnp.where(loose & plan.exact_metric & (count == 0), _LOOSE_STIFFNESS, most)
 
         def hessian(vector: jax.Array) -> jax.Array:
-            image = tiles.total(rows, plan.tile, lambda tile: tile.hessian(weights)(vector))
-            return free * (image + diagonal * vector)
+            return free * (times(vector) + diagonal * vector)
 
         system = decrement.System(hessian, lambda vector: free * metric.solve(vector), least, stiffness)
         gap, step = decrement.bound(

@@ -66,8 +66,9 @@ def bound(
     def unfinished(it: _Iterate) -> jax.Array:
         room = 2 * target - it.decrement
         shallow = (it.turns < depth) & (it.remaining * system.stiffness > it.decrement)
-        # Once the target is missed, the gap need only be known well enough to steer by.
-        vague = (it.remaining > it.decrement / 16) & (steers | (it.decrement / 2 <= _HOPELESS * target))
+        # Once the target is missed, the gap need only be known roughly.
+        vague = (it.remaining > it.decrement / 16) & (it.decrement / 2 <= _HOPELESS * target)
+        vague |= steers & (it.remaining > it.decrement / 100)
         unsure = jnp.where(room > 0, shallow | (unseen(it) > room), vague)
         return (it.remaining > 0) & (unsure | (it.turns == 0)) & (it.turns < _MAX_ITERATIONS)
 

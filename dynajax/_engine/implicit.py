@@ -31,8 +31,7 @@ def _optimum_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple[jax.Array
         return rows.gradient(weights) / rows.num_rows + rows.l2 * weights
 
     def hessian(rows: Problem, weights: jax.Array, ridge: jax.Array, vector: jax.Array) -> jax.Array:
-        image = tiles.total(rows, plan.tile, lambda tile: tile.hessian(weights)(vector))
-        return image / rows.num_rows + ridge * vector
+        return tiles.hessian(rows, plan.tile, weights)(vector) / rows.num_rows + ridge * vector
 
     def solve(times: Callable[[jax.Array], jax.Array], vector: jax.Array) -> jax.Array:
         tol = jnp.finfo(weights.dtype).eps ** 0.75

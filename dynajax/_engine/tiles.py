@@ -11,6 +11,8 @@ from dynajax._problems.base import Problem
 
 Sums = TypeVar("Sums")
 
+_FEW = 4
+
 
 def count(problem: Problem, tile: int) -> int:
     """The number of tiles."""
@@ -27,6 +29,13 @@ def total(problem: Problem, tile: int, function: Callable[[Problem], Sums]) -> S
     return jax.lax.scan(lambda sums, index: (jax.tree.map(jnp.add, sums, part(index)), None), zeros, indices)[
         0
     ]
+
+
+def hessian(problem: Problem, tile: int, weights: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """`Problem.hessian`. A few tiles go as one, whose predictions then serve every product."""
+    if problem.num_rows <= _FEW * tile:
+        return problem.hessian(weights)
+    return lambda vector: total(problem, tile, lambda part: part.hessian(weights)(vector))
 
 
 def fill(
