@@ -83,6 +83,7 @@ class Plan:
         sample_rows: The size of the sample that the metric is fitted to.
         glance_rows: The part of that sample which is enough for a mean over rows.
         check_rows: The size of the sample that a certificate rests on.
+        leaps: Whether a stage may end with a step from the mean of its weights.
         newton_cg: Whether that sample is so small that each full-batch step may as well come from it.
         memory: The quasi-Newton steps to remember.
         refresh_every: Full-batch steps between two fits of the metric.
@@ -102,6 +103,7 @@ class Plan:
     sample_rows: int
     glance_rows: int
     check_rows: int
+    leaps: bool
     newton_cg: bool
     memory: int
     refresh_every: int
@@ -214,6 +216,7 @@ def _make(
         if head_size and sample_rows == shape.rows > 2 * _GLANCE_ROWS
         else sample_rows,
         check_rows=check_rows,
+        leaps=exact or shape.smooth,
         newton_cg=shape.smooth and not exact and _CHEAP_CHECK * check_rows <= shape.rows,
         memory=_EXACT_MEMORY if exact else min(max(memory, _LEAST_MEMORY), _MOST_MEMORY),
         refresh_every=min(max(math.ceil(refresh_passes), soonest), latest),

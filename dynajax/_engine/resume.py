@@ -70,7 +70,7 @@ def carry_on(plan: Plan, whole: bool, problem: Problem, fresh: State, old: State
                 stalled=jnp.int32(0),
             )
             old = old._replace(polish=_loops.select(goal.wanted, unmeasured, old.polish))
-        if plan.head_size:
+        if plan.leaps and not plan.exact_metric:
             # Some states of this version hold no trail, and a leap from the start would lose the run.
             trail = jnp.where(jnp.all(old.stage.trail == problem.initial), old.weights, old.stage.trail)
             old = old._replace(stage=old.stage._replace(trail=trail))

@@ -76,7 +76,7 @@ def _close_stage(
     gradient, covered = mean_gradient(state)
     complete = state.step >= max(1, plan.sampler.length)
     known = complete & (covered if policy.polishes else (any(policy) | goal.wanted))
-    leaps = policy.polishes and plan.calibrated
+    leaps = policy.polishes and plan.leaps
 
     def look(carry: tuple[proximal.Point, jax.Array]) -> tuple[proximal.Point, jax.Array]:
         if leaps:
@@ -90,7 +90,7 @@ def _close_stage(
 
     measuring = estimate <= target
     if policy.polishes:
-        pays = leaps and not (plan.exact_metric and plan.few_batches)
+        pays = plan.calibrated and not (plan.exact_metric and plan.few_batches)
         stalled = complete & ~(pays & (estimate < stage.estimate / _LEAST_PROGRESS))
         measuring = jnp.where(
             certificate.estimate_will_do(plan, state, goal),
@@ -117,7 +117,7 @@ def _leap(
     landed, estimate = _newton(problem, state, trail, gradient)
     if plan.exact_metric:
         return landed, estimate / _LEAP_GAIN
-    # Correlated columns make a diagonal's step too long, so some rows say how far it should go.
+    # Correlated columns make a stand-in's step too long, so some rows say how far it should go.
     move, rows = landed.weights - trail, problem.batch(0, plan.glance_rows)
     bend = rows.total(rows.bends(trail, move)) / rows.num_rows + jnp.sum(problem.l2 * move**2)
     length = jnp.fmin(_CAUTION * 2 * estimate / bend, 1)

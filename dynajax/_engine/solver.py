@@ -22,7 +22,7 @@ from dynajax._problems.base import Problem
 DEFAULT_TOL = 1e-6
 _PROX_ITERATIONS = 4
 _ROUGH_OPTIMISM = 4  # about how far a metric that is not the Hessian understates a gap
-_ROUGH_CONVEXITY = 0.5  # the share of a dense stand-in's curvature that most directions have
+_ROUGH_CONVEXITY = 1 / 3  # the share of a dense stand-in's curvature that most directions have
 _REACH = 1.5  # times the step at which the weights would just keep up with the growing sample
 
 
@@ -178,7 +178,7 @@ class Solver:
                 moved = proximal.step(problem, state.metric, point, gradient, length, _PROX_ITERATIONS)
             else:
                 moved = point._replace(weights=problem.plain_step(weights, gradient, length))
-            if self.policy.polishes and plan.calibrated:
+            if self.policy.polishes and plan.leaps:
                 share = 1 / jnp.clip(step + 1 - plan.sampler.sweep_start(step), 1, size).astype(weights.dtype)
                 trail += jnp.where(live, share, 0) * (weights - trail)
             return _loops.select(live, moved, point), trail, memory, table.read(memory, draw(step + 1))
