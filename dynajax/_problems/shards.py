@@ -27,9 +27,9 @@ class Shards(NamedTuple):
     def by_rows(self) -> PartitionSpec:
         return PartitionSpec(self.axes)
 
-    def of(self, array: jax.Array) -> PartitionSpec:
+    def of(self, array: jax.Array, axis: int = 0) -> PartitionSpec:
         """Stands in for a choice of rows, which marks every per-row array of a problem."""
-        return self.by_rows
+        return PartitionSpec(*[None] * axis, self.axes)
 
     def map(
         self, function: Callable[..., PyTree], in_specs: tuple, out_specs: PyTree
