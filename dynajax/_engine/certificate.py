@@ -59,9 +59,7 @@ def certify(
             system, residual, target - slack, _LEAST_DEPTH * plan.exact_metric, plan.newton_cg
         )
         gap += slack + _hidden_gain(problem, state, (diagonal - problem.l2) * step, target)
-        number = tiles.count(sample, plan.tile)
-        factor = tiles.fill(sample, plan.tile, lambda tile: tile.steady(weights, step), factor, 0, number)
-        return count + 1, factor, gap, step
+        return count + 1, tiles.per_row(sample, plan.tile, lambda tile: tile.steady(weights, step)), gap, step
 
     def again(carry: tuple) -> jax.Array:
         count, factor, gap, _ = carry

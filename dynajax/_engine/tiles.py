@@ -11,7 +11,7 @@ from dynajax._problems.base import Problem
 
 Sums = TypeVar("Sums")
 
-_FEW = 4
+_FEW = 4  # tiles that may go as one
 
 
 def count(problem: Problem, tile: int) -> int:
@@ -32,10 +32,18 @@ def total(problem: Problem, tile: int, function: Callable[[Problem], Sums]) -> S
 
 
 def hessian(problem: Problem, tile: int, weights: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """`Problem.hessian`. A few tiles go as one, whose predictions then serve every product."""
+    """`Problem.hessian`. The predictions of few rows serve every product."""
     if problem.num_rows <= _FEW * tile:
         return problem.hessian(weights)
     return lambda vector: total(problem, tile, lambda part: part.hessian(weights)(vector))
+
+
+def per_row(problem: Problem, tile: int, function: Callable[[Problem], jax.Array]) -> jax.Array:
+    """A function's value for each row."""
+    if problem.num_rows <= _FEW * tile:
+        return function(problem)
+    values = jnp.zeros(problem.num_rows, problem.initial.dtype)
+    return fill(problem, tile, function, values, 0, count(problem, tile))
 
 
 def fill(
