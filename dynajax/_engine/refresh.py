@@ -32,9 +32,10 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
         # Spread over all batches, since wide rows are overfitted by how lately they were visited.
         spaced = (np.arange(plan.glance_rows) * share).astype(np.int32)
         few, stands_for = sample.take(jnp.asarray(spaced), share), share * stands_for[spaced]
-    state = _safeguard(few, policy, state)
+    state = _safeguard(few, plan, policy, state)
 
-    estimated = _is_estimated(plan, state)
+    # Whether the gap is the estimate by a whole table, at the end of a stage that was kept.
+    estimated = jnp.isfinite(state.accuracy.gap) & (state.polish is not None and state.polish.tries == 0)
 
     def may_settle(state: State) -> jax.Array:
         return estimated & ~state.measuring & certificate.estimate_will_do(plan, state, goal)
@@ -68,17 +69,6 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
     return state
 
 
-def _is_estimated(plan: Plan, state: State) -> jax.Array:
-    """Whether the gap is the estimate by a whole table, from a stage that was not undone."""
-    if state.polish is None:
-        return jnp.asarray(False)
-    return (
-        (state.table.filled == plan.num_batches)
-        & jnp.isfinite(state.accuracy.gap)
-        & (state.polish.tries == 0)
-    )
-
-
 def _survey(problem: Problem, plan: Plan, state: State, size: jax.Array) -> State:
     known, batches = state.survey, (plan.sampler.first(state.seed), size)
     if state.polish is not None:
@@ -102,38 +92,38 @@ def _fitted_metric(sample: Problem, state: State, rows: jax.Array) -> metric.Met
     return _loops.select(finite, fitted, state.metric)
 
 
-def _safeguard(sample: Problem, policy: Policy, state: State) -> State:
-    """Go back to the stage's start, or to the very start, if the weights have got worse."""
+def _safeguard(sample: Problem, plan: Plan, policy: Policy, state: State) -> State:
+    """If the weights have got worse, go back: to before the leap, to the stage's start, or to the very start."""
     stage, accuracy = state.stage, state.accuracy
     measured = jnp.asarray(False) if state.polish is None else state.polish.tries > 0
-
-    def point(index: jax.Array) -> jax.Array:
-        return jax.lax.select_n(index, state.weights, stage.anchor, sample.initial)
+    reached = [state.weights, stage.trail] if policy.polishes and plan.leaps else [state.weights]
+    points = [*reached, stage.anchor, sample.initial]
 
     def evaluate(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (index, values), weights = carry, point(carry[0])
-        return index + 1, values.at[index].set(
-            sample.total(sample.losses(weights)) + sample.penalty_value(weights)
-        )
+        (index, values), weights = carry, jax.lax.select_n(carry[0], *points)
+        value = sample.total(sample.losses(weights)) + sample.penalty_value(weights)
+        return index + 1, values.at[index].set(value)
 
     def in_doubt(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
         index, values = carry
         fine = values[0] <= accuracy.tolerated(accuracy.objective)
-        return ~measured & ~fine & (index < (len(values) if policy.adaptive else 1))
+        return ~measured & ~fine & (index < (len(points) if policy.adaptive else 1))
 
     # A rise may come from the new rows alone, so it is the earlier points on this sample that decide.
-    count, values = jax.lax.while_loop(
-        in_doubt, evaluate, (jnp.int32(0), jnp.full(3, jnp.nan, stage.anchor.dtype))
-    )
-    bound = accuracy._replace(initial=values[2]).tolerated(jnp.fmin(values[1], values[2]))
-    choice = jnp.where((count <= 1) | (values[0] <= bound), 0, jnp.where(values[1] <= bound, 1, 2)).astype(
-        jnp.int32
-    )
-    failed, weights = choice > 0, point(choice)
+    unknown = jnp.full(len(points), jnp.nan, stage.anchor.dtype)
+    count, values = jax.lax.while_loop(in_doubt, evaluate, (jnp.int32(0), unknown))
+    bound = accuracy._replace(initial=values[-1]).tolerated(jnp.fmin(values[-2], values[-1]))
+    choice = jnp.argmax(((values <= bound) | (count <= 1)).at[-1].set(True)).astype(jnp.int32)
+    failed, weights = choice >= len(reached), jax.lax.select_n(choice, *points)
     state = state._replace(
         weights=weights,
-        stage=stage._replace(anchor=weights, failures=stage.failures + failed),
-        accuracy=accuracy._replace(objective=jnp.where(measured, accuracy.objective, values[choice])),
+        stage=stage._replace(
+            anchor=weights, trail=jnp.where(failed, weights, stage.trail), failures=stage.failures + failed
+        ),
+        accuracy=accuracy._replace(
+            objective=jnp.where(measured, accuracy.objective, values[choice]),
+            gap=jnp.where(choice > 0, jnp.inf, accuracy.gap),
+        ),
     )
     if not policy.adaptive:
         return state
