@@ -83,6 +83,7 @@ class Plan:
         sample_rows: The size of the sample that the metric is fitted to.
         glance_rows: The part of that sample which is enough for a mean over rows.
         check_rows: The size of the sample that a certificate rests on.
+        reuses_metric: Whether the metric is so costly that the one of the last stage goes on serving.
         leaps: Whether a stage may end with a step from the mean of its weights.
         newton_cg: Whether that sample is so small that each full-batch step may as well come from it.
         memory: The quasi-Newton steps to remember.
@@ -103,6 +104,7 @@ class Plan:
     sample_rows: int
     glance_rows: int
     check_rows: int
+    reuses_metric: bool
     leaps: bool
     newton_cg: bool
     memory: int
@@ -196,13 +198,15 @@ def _make(
     if sampler.length > _random.MAX_SIZE:
         raise ValueError(f"the schedule has more than {_random.MAX_SIZE:,} steps; use a larger batch_size")
     # The last stage is short if it ends with Newton's step, and earlier ones if a refresh is cheap too.
-    last_growth, growth = 2 if exact else 4, 2 if exact and refresh_passes <= _CHEAP_REFRESH else 4
+    cheap = refresh_passes <= _CHEAP_REFRESH
+    growths = 2 if exact else 4, 2 if exact and cheap else 4
+    stage_ends = _stage_ends(sampler, max(start, least // batch_size), device.scan, *growths)
 
     return Plan(
         sampler=sampler,
         batch_size=batch_size,
         start=start,
-        stage_ends=_stage_ends(sampler, max(start, least // batch_size), device.scan, last_growth, growth),
+        stage_ends=stage_ends,
         scan_length=device.scan if num_batches >= device.scan else 1,
         tile=tile,
         survey_tile=min(tile, _even(shape.rows, max(_LEAST_SURVEY, shape.rows // _SURVEY_PARTS))),
@@ -216,6 +220,7 @@ def _make(
         if head_size and sample_rows == shape.rows > 2 * _GLANCE_ROWS
         else sample_rows,
         check_rows=check_rows,
+        reuses_metric=rank > 0 and not cheap and len(stage_ends) > 2,
         leaps=exact or shape.smooth,
         newton_cg=shape.smooth and not exact and _CHEAP_CHECK * check_rows <= shape.rows,
         memory=_EXACT_MEMORY if exact else min(max(memory, _LEAST_MEMORY), _MOST_MEMORY),

@@ -24,49 +24,47 @@ def sample_size(plan: Plan, state: State) -> jax.Array:
 
 def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Goal) -> State:
     """Bring all that rests on a sample up to date, unless it shows that statistical accuracy is reached."""
-    seed, size = state.review_seed, sample_size(plan, state)
+    size = sample_size(plan, state)
     state = _survey(problem, plan, state, size)
-    sample, stands_for = survey.draw(state.survey, problem, plan.sample_rows, seed)
-    few, share = sample, plan.sample_rows / plan.glance_rows
-    if share > 1:
-        # Spread over all batches, since wide rows are overfitted by how lately they were visited.
-        spaced = (np.arange(plan.glance_rows) * share).astype(np.int32)
-        few, stands_for = sample.take(jnp.asarray(spaced), share), share * stands_for[spaced]
-    state = _safeguard(few, plan, policy, state)
+    sample, stands_for = survey.draw(state.survey, problem, plan.sample_rows, state.review_seed)
+    glance, stands_for = _thinned(sample, stands_for, plan.glance_rows)
+    state = _safeguard(glance, plan, policy, state)
 
     # Whether the gap is the estimate by a whole table, at the end of a stage that was kept.
     estimated = jnp.isfinite(state.accuracy.gap) & (state.polish is not None and state.polish.tries == 0)
+    will_do = certificate.estimate_will_do(plan, state, goal)
+    # That estimate is compared with the noise at its own point and in its own metric.
+    settling = estimated & will_do & ~state.measuring
+    keeps = settling | (estimated & ~will_do & plan.reuses_metric)
+    fitted = _loops.when(~keeps, lambda _: _fit_metric(sample, state, size * plan.batch_size), state.metric)
+    state = state._replace(metric=fitted)
 
-    def may_settle(state: State) -> jax.Array:
-        return estimated & ~state.measuring & certificate.estimate_will_do(plan, state, goal)
-
-    def fit(old: metric.Metric) -> metric.Metric:
-        return _fitted_metric(sample, state._replace(metric=old), size * plan.batch_size)
-
-    # The table's estimate is compared with the noise at its own point and in its own metric.
-    # And a costly metric that has seen all rows is good enough for the first full-batch steps.
-    keeps = may_settle(state) | (estimated & (plan.core_rank > 0 and len(plan.stage_ends) > 2))
-    state = state._replace(metric=_loops.when(~keeps, fit, state.metric))
-
-    def weigh_noise(verdict: tuple[Accuracy, jax.Array]) -> tuple[Accuracy, jax.Array]:
-        point = jnp.where(may_settle(state), state.stage.trail, state.weights)
-        accuracy = verdict[0]._replace(noise=certificate.noise(problem, state, point, few, stands_for))
-        gap = accuracy.gap + certificate.rounding_gap(problem, state)
-        return accuracy, gap <= accuracy.target(goal, problem.attains_zero)
+    def weigh_noise(old: State) -> State:
+        point = jnp.where(settling, old.stage.trail, old.weights)
+        accuracy = old.accuracy._replace(noise=certificate.noise(problem, old, point, glance, stands_for))
+        new, gap = old._replace(accuracy=accuracy), accuracy.gap + certificate.rounding_gap(problem, old)
+        met = gap <= accuracy.target(goal, problem.attains_zero)
+        return new.ending(settling & met & certificate.estimate_will_do(plan, new, goal), Status.CONVERGED)
 
     # It takes a whole sample, and weights that have left the start, to tell the noise.
-    ready = goal.statistical & (size == plan.num_batches) & (state.measuring | (state.step > 0))
-    accuracy, met = _loops.when(ready, weigh_noise, (state.accuracy, jnp.asarray(False)))
-    state = state._replace(accuracy=accuracy)
-    state = state.ending(met & may_settle(state), Status.CONVERGED)
+    ready = (size == plan.num_batches) & (state.measuring | (state.step > 0))
+    state = _loops.when(goal.statistical & ready, weigh_noise, state)
+    if not policy.adaptive:
+        return state
+    steps_on = ~state.measuring & (state.status == Status.RUNNING.value)
+    smoothness = _loops.when(
+        steps_on, lambda _: _smoothness(problem, plan, policy, state), state.stage.smoothness
+    )
+    return state._replace(stage=state.stage._replace(smoothness=smoothness))
 
-    def find_smoothness(stage: Stage) -> Stage:
-        return stage._replace(smoothness=_smoothness(problem, plan, policy, state, seed))
 
-    if policy.adaptive:
-        steps_on = ~state.measuring & (state.status == Status.RUNNING.value)
-        state = state._replace(stage=_loops.when(steps_on, find_smoothness, state.stage))
-    return state
+def _thinned(sample: Problem, stands_for: jax.Array, size: int) -> tuple[Problem, jax.Array]:
+    """Some of a sample's rows, from all batches, since wide rows are overfitted by how lately they were seen."""
+    if size == sample.num_rows:
+        return sample, stands_for
+    share = sample.num_rows / size
+    spaced = jnp.asarray(np.arange(size) * sample.num_rows // size, jnp.int32)
+    return sample.take(spaced, share), share * stands_for[spaced]
 
 
 def _survey(problem: Problem, plan: Plan, state: State, size: jax.Array) -> State:
@@ -80,7 +78,7 @@ def _survey(problem: Problem, plan: Plan, state: State, size: jax.Array) -> Stat
     return state._replace(survey=known)
 
 
-def _fitted_metric(sample: Problem, state: State, rows: jax.Array) -> metric.Metric:
+def _fit_metric(sample: Problem, state: State, rows: jax.Array) -> metric.Metric:
     """The metric of a sample that stands for so many rows on each device, or the old one if it overflows."""
     extra_rows = jnp.where(state.measuring, _POLISH_EXTRA_ROWS, 1) / rows / sample.num_shards
     if state.polish is not None:
@@ -134,12 +132,12 @@ def _safeguard(sample: Problem, plan: Plan, policy: Policy, state: State) -> Sta
     )
 
 
-def _smoothness(problem: Problem, plan: Plan, policy: Policy, state: State, seed: jax.Array) -> jax.Array:
+def _smoothness(problem: Problem, plan: Plan, policy: Policy, state: State) -> jax.Array:
     precondition = state.metric.solve if policy.precondition else problem.plain_direction
 
     def of(index: jax.Array) -> jax.Array:
         batch = problem.batch((plan.sampler.first(state.seed) + index) % plan.num_batches, plan.batch_size)
-        return metric.smoothness(batch, state.weights, precondition, seed)
+        return metric.smoothness(batch, state.weights, precondition, state.review_seed)
 
     probes = min(plan.num_batches, max(1, _PROBED_ROWS // plan.batch_size))
     return of(jnp.int32(0)) if probes == 1 else jnp.nanmax(jax.vmap(of)(jnp.arange(probes)))
