@@ -100,7 +100,7 @@ def _conclude(problem: Problem, plan: Plan, state: State, goal: Goal, found: _Fo
         allowed = jnp.where(loose & found.first & accuracy.quadratic, target, -1)
         state = _leap(state, found.newton, found.estimate / _NEWTON_GAIN + rounding, allowed)
     elif state.polish is not None and plan.newton_cg:
-        due = jnp.asarray(True)
+        due = jnp.asarray(True)  # for its step, whatever the verdict
     elif state.polish is not None:
         state = state.ending(loose & (_ROUGH_DOUBT * accuracy.gap + rounding <= target), Status.CONVERGED)
         due &= ~loose | perfect  # a few more passes cost less than a certificate
@@ -111,24 +111,25 @@ def _conclude(problem: Problem, plan: Plan, state: State, goal: Goal, found: _Fo
         )
         optimism = jnp.fmin(jnp.fmax(gap / found.estimate, 1), _MOST_OPTIMISM)
         state = state._replace(accuracy=accuracy._replace(gap=gap + rounding, optimism=optimism))
-        state = _follow(problem, state, step, gap, found.estimate * (not plan.newton_cg))
+        state = _follow(problem, plan, state, step, gap, found.estimate)
         state = state.ending(gap + rounding <= target, Status.CONVERGED)
         return state.ending((gap <= target) & (rounding > target / 2), Status.PRECISION_LIMIT)
 
     return _loops.when(due & (state.status == Status.RUNNING.value), certify, state)
 
 
-def _follow(problem: Problem, state: State, step: jax.Array, gap: jax.Array, estimate: jax.Array) -> State:
-    """Try a certificate's step next, if it has found a direction that the quasi-Newton model missed."""
+def _follow(
+    problem: Problem, plan: Plan, state: State, step: jax.Array, gap: jax.Array, estimate: jax.Array
+) -> State:
+    """Try a certificate's step next: as planned, or if it has found what the quasi-Newton model missed."""
     if state.polish is None:
         return state
-    missed = jnp.isfinite(gap) & (gap > (_MISSED if problem.smooth else _MOST_OPTIMISM) * estimate)
+    missed = gap > (_MISSED if problem.smooth else _MOST_OPTIMISM) * estimate
     step = polish.onto_face(problem, state, step)
     if not problem.smooth:
         missed &= ~_chases_rounding(problem, state, step, gap)
-    return state._replace(
-        polish=state.polish._replace(direction=jnp.where(missed, step, state.polish.direction))
-    )
+    direction = jnp.where(jnp.isfinite(gap) & (missed | plan.newton_cg), step, state.polish.direction)
+    return state._replace(polish=state.polish._replace(direction=direction))
 
 
 def _leap(state: State, newton: proximal.Point, gap: jax.Array, target: jax.Array) -> State:

@@ -152,6 +152,11 @@ class _Shape(NamedTuple):
     def pass_work(self) -> int:
         return self.rows * self.row_work * (_READ + self.outputs)
 
+    @property
+    def turn_work(self) -> int:
+        """Of a pass with its review."""
+        return self.pass_work + _REVIEW
+
     def sample(self, rows: int) -> int:
         """The size of a sample of at least so many rows. One of over half takes them all."""
         return self.rows if 2 * max(rows, _SAMPLE_ROWS) >= self.rows else max(rows, _SAMPLE_ROWS)
@@ -180,9 +185,8 @@ def _make(
     head_size = _HEAD if rank == 0 and shape.smooth else 0
     sample_rows = shape.sample(_SAMPLE_ROWS_PER_COLUMN * (rank or shape.columns))
     check_rows = shape.sample(max(sample_rows, _CHECK_ROWS_PER_WEIGHT * shape.size))
-    refresh_passes = _refresh_work(shape, rank, core_rank, sample_rows) / (shape.pass_work + _REVIEW)
-    soonest, latest = (1, _EXACT_REFRESH) if exact else (_ROUGH_REFRESH, _MOST_REFRESH)
-    memory = (shape.pass_work + _REVIEW) // (8 * _READ * shape.size)
+    # A diagonal must see every column, but a part of an importance sample would lose its heavy rows.
+    thins = head_size and sample_rows == shape.rows > 2 * _GLANCE_ROWS
 
     least, tile = _least_batch_and_tile(shape, device, rank)
     default = _even(shape.rows, max(least, min(shape.rows // device.batches, 2 * tile)))
@@ -197,11 +201,10 @@ def _make(
     sampler = Sampler(schedule.table(num_batches, batch_size), num_batches, schedule.visit_new, reshuffle)
     if sampler.length > _random.MAX_SIZE:
         raise ValueError(f"the schedule has more than {_random.MAX_SIZE:,} steps; use a larger batch_size")
-    # The last stage is short if it ends with Newton's step, and earlier ones if a refresh is cheap too.
-    cheap = refresh_passes <= _CHEAP_REFRESH
-    growths = 2 if exact else 4, 2 if exact and cheap else 4
-    stage_ends = _stage_ends(sampler, max(start, least // batch_size), device.scan, *growths)
 
+    refresh_passes = _refresh_work(shape, rank, core_rank, sample_rows) / shape.turn_work
+    cheap = refresh_passes <= _CHEAP_REFRESH
+    stage_ends = _stage_ends(sampler, max(start, least // batch_size), device.scan, exact, cheap)
     return Plan(
         sampler=sampler,
         batch_size=batch_size,
@@ -215,16 +218,13 @@ def _make(
         head_size=head_size,
         exact_metric=exact,
         sample_rows=sample_rows,
-        # A diagonal must see every column, and a part of an importance sample would lose heavy rows.
-        glance_rows=_GLANCE_ROWS
-        if head_size and sample_rows == shape.rows > 2 * _GLANCE_ROWS
-        else sample_rows,
+        glance_rows=_GLANCE_ROWS if thins else sample_rows,
         check_rows=check_rows,
         reuses_metric=rank > 0 and not cheap and len(stage_ends) > 2,
         leaps=exact or shape.smooth,
         newton_cg=shape.smooth and not exact and _CHEAP_CHECK * check_rows <= shape.rows,
-        memory=_EXACT_MEMORY if exact else min(max(memory, _LEAST_MEMORY), _MOST_MEMORY),
-        refresh_every=min(max(math.ceil(refresh_passes), soonest), latest),
+        memory=_memory(shape, exact),
+        refresh_every=_refresh_every(refresh_passes, exact),
     )
 
 
@@ -247,6 +247,16 @@ def _refresh_work(shape: _Shape, rank: int, core_rank: int, sample_rows: int) ->
     return sample_rows * per_row + _READ * max(shape.columns, rank) * rank**2
 
 
+def _refresh_every(refresh_passes: float, exact: bool) -> int:
+    soonest, latest = (1, _EXACT_REFRESH) if exact else (_ROUGH_REFRESH, _MOST_REFRESH)
+    return min(max(math.ceil(refresh_passes), soonest), latest)
+
+
+def _memory(shape: _Shape, exact: bool) -> int:
+    affordable = shape.turn_work // (8 * _READ * shape.size)
+    return _EXACT_MEMORY if exact else min(max(affordable, _LEAST_MEMORY), _MOST_MEMORY)
+
+
 def _least_batch_and_tile(shape: _Shape, device: _Platform, rank: int) -> tuple[int, int]:
     # A step's work on the weights should not outweigh its work on the rows.
     least = max(device.least_batch, math.ceil(shape.columns * max(rank, _STEP_SWEEPS) / shape.row_work))
@@ -260,10 +270,11 @@ def _even(num_rows: int, size: int) -> int:
     return -(-num_rows // max(1, num_rows // size))
 
 
-def _stage_ends(sampler: Sampler, start: int, scan: int, last_growth: int, growth: int) -> tuple[int, ...]:
+def _stage_ends(sampler: Sampler, start: int, scan: int, exact: bool, cheap_refresh: bool) -> tuple[int, ...]:
     """Stages grow by a factor, from the warm-up on, and end on a whole scan."""
-    ends, end = {0, sampler.length}, sampler.length // last_growth
+    # The last stage is short if it ends with Newton's step, and earlier ones if a refresh is cheap too.
+    ends, end = {0, sampler.length}, sampler.length // (2 if exact else 4)
     while end >= 2 * start:
         ends.add(end // scan * scan)
-        end //= growth
+        end //= 2 if exact and cheap_refresh else 4
     return tuple(sorted(ends))
