@@ -7,6 +7,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import reference
+import scipy.sparse
 
 import dynajax
 
@@ -143,6 +144,19 @@ def test_a_state_stored_by_version_one_opens_whole():
         opened = dynajax.solve(problem, tol=0, max_passes=0, state=stored).state.arrays()
         for name in set(stored) - {"work", "status"}:
             np.testing.assert_allclose(opened[name], stored[name], rtol=1e-6, err_msg=name)
+        assert dynajax.solve(problem, state=stored).converged
+
+
+def test_a_sparse_state_stored_by_version_one_opens_whole():
+    rows = np.arange(3000)
+    columns = np.stack([rows % 7, 7 + rows**2 % 1201, 1300 + rows * 31 % 997], 1).ravel()
+    X = scipy.sparse.csr_array((np.ones(9000, np.float32), columns, np.arange(3001) * 3), (3000, 4000))
+    problem = dynajax.linear_model(X, (rows * 7919 % 17) < rows % 7 + 4, "logistic", l2=np.full(4000, 1e-3))
+    with np.load(Path(__file__).parent / "state_version_1_sparse.npz") as stored:
+        opened = dynajax.solve(problem, tol=0, max_passes=0, state=stored).state.arrays()
+        expected = dict(stored) | {"stage.trail": stored["weights"]}  # it was stored with no trail
+        for name in set(stored) - {"work", "status"}:
+            np.testing.assert_allclose(opened[name], expected[name], rtol=1e-5, err_msg=name)
         assert dynajax.solve(problem, state=stored).converged
 
 

@@ -203,3 +203,16 @@ def test_statistical_accuracy_with_nearly_collinear_numbers_among_one_hot_column
     assert result.converged
     assert result.passes <= 3
     assert objective(*map(np.asarray, result.params)) <= exact(rows // 2)
+
+
+def test_rows_that_the_first_stage_overfits_do_not_undo_the_next():
+    rng, rows, columns, words = np.random.default_rng(0), 40_000, 30_000, 40
+    terms = (columns ** rng.random(rows * words)).astype(int) - 1
+    X = scipy.sparse.csr_array((np.log(terms + 2) / 40, terms, np.arange(rows + 1) * words), (rows, columns))
+    problem = dynajax.linear_model(
+        X, X @ rng.normal(0, 3, columns) > rng.logistic(size=rows), "logistic", l2=1 / rows
+    )
+    for key in range(10):
+        result = dynajax.solve(problem, key=jax.random.key(key), tol="statistical")
+        assert result.converged
+        assert result.passes == 2

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import pytest
 import reference
+import scipy.special
+from sklearn.linear_model import LogisticRegression
 
 import dynajax
 from dynajax import ConvergenceWarning, Status
@@ -130,6 +132,39 @@ def test_too_long_a_step_is_reported_as_divergence(tol):
             dynajax.linear_model(X, Y, "squared"), dynajax.dynasaga(step_size=50.0), tol=tol, max_passes=5
         )
     assert result.status == Status.DIVERGED
+
+
+def test_an_overflow_costs_only_its_own_stage(problem):
+    solver = dynajax.dynasaga()
+    state = solver.init(problem, jax.random.key(0))
+    for step in range(260):
+        state, _ = solver.step(
+            problem, state._replace(weights=state.weights * np.nan) if step == 5 else state
+        )
+    assert state.stage.failures == 1
+    assert MODEL.gap(state.params) < 1e-2
+
+
+def test_verdicts_hold_where_rare_columns_meet_many_classes():
+    rng, rows, classes = np.random.default_rng(0), 40_000, 16
+    levels = np.eye(20)[rng.choice(20, rows, p=scipy.special.softmax(-np.arange(20) / 4))]
+    X = np.hstack([rng.standard_normal((rows, 6)), levels])
+    y = (X @ rng.standard_normal((26, classes)) + rng.gumbel(size=(rows, classes))).argmax(1)
+    problem, model = dynajax.linear_model(X, y, "softmax", l2=1e-4), reference.Model(X, y, "softmax", l2=1e-4)
+    assert dynajax.dynasaga().plan(problem).newton_cg
+
+    def exact(count):
+        fitted = LogisticRegression(C=1e4 / count, solver="newton-cholesky", tol=1e-9).fit(
+            X[:count], y[:count]
+        )
+        return model.value((fitted.coef_.T, fitted.intercept_))
+
+    for tol, bound in ("statistical", exact(rows // 2)), (1e-6, exact(rows) * (1 + 1e-6)):
+        for key in range(3):
+            result = dynajax.solve(problem, key=jax.random.key(key), tol=tol)
+            assert result.converged
+            assert model.value(result.params) <= bound
+            assert result.passes <= 20
 
 
 def test_a_record_follows_the_run_and_leaves_it_alone(problem):
