@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from dynajax import _loops
 from dynajax._engine import certificate, metric, survey, table
@@ -27,7 +26,11 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
     size = sample_size(plan, state)
     state = _survey(problem, plan, state, size)
     sample, stands_for = survey.draw(state.survey, problem, plan.sample_rows, state.review_seed)
-    glance, stands_for = _thinned(sample, stands_for, plan.glance_rows)
+    glance = sample
+    if plan.glance_rows < plan.sample_rows:
+        # Spread over all batches, since wide rows are overfitted by how lately they were visited.
+        glance = sample.thinned(plan.glance_rows)
+        stands_for = jnp.full(plan.glance_rows, plan.sample_rows / plan.glance_rows, stands_for.dtype)
     state = _safeguard(glance, plan, policy, state)
 
     # Whether the gap is the estimate by a whole table, at the end of a stage that was kept.
@@ -56,15 +59,6 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
         steps_on, lambda _: _smoothness(problem, plan, policy, state), state.stage.smoothness
     )
     return state._replace(stage=state.stage._replace(smoothness=smoothness))
-
-
-def _thinned(sample: Problem, stands_for: jax.Array, size: int) -> tuple[Problem, jax.Array]:
-    """Some of a sample's rows, from all batches, since wide rows are overfitted by how lately they were seen."""
-    if size == sample.num_rows:
-        return sample, stands_for
-    share = sample.num_rows / size
-    spaced = jnp.asarray(np.arange(size) * sample.num_rows // size, jnp.int32)
-    return sample.take(spaced, share), share * stands_for[spaced]
 
 
 def _survey(problem: Problem, plan: Plan, state: State, size: jax.Array) -> State:
