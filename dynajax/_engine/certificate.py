@@ -55,9 +55,8 @@ def certify(
             return free * (times(vector) + diagonal * vector)
 
         system = decrement.System(hessian, lambda vector: free * metric.solve(vector), least, stiffness)
-        gap, step = decrement.bound(
-            system, residual, target - slack, _LEAST_DEPTH * plan.exact_metric, plan.newton_cg
-        )
+        depth = _LEAST_DEPTH * plan.exact_metric
+        gap, step = decrement.bound(system, residual, target - slack, depth, steers=plan.newton_cg)
         gap += slack + _hidden_gain(problem, state, (diagonal - problem.l2) * step, target)
         return count + 1, tiles.per_row(sample, plan.tile, lambda tile: tile.steady(weights, step)), gap, step
 
@@ -73,6 +72,12 @@ def estimate_will_do(plan: Plan, state: State, goal: Goal) -> jax.Array:
     """Whether the gap by the table's mean may end the run, with no true gradient."""
     trusted = state.accuracy.quadratic if plan.exact_metric else plan.calibrated
     return jnp.asarray(goal.statistical & trusted)
+
+
+def estimate_meets(problem: Problem, plan: Plan, state: State, goal: Goal) -> jax.Array:
+    """Whether that gap will do, and is within the target."""
+    gap = state.accuracy.gap + rounding_gap(problem, state)
+    return estimate_will_do(plan, state, goal) & (gap <= state.accuracy.target(goal, problem.attains_zero))
 
 
 def ridge(problem: Problem, metric: Metric) -> jax.Array:
@@ -94,9 +99,8 @@ def noise(
     That fit's gradient on all rows is the mean of the rows' gradients, at ``weights``, with random signs.
     """
     draws = min(8, -(-_NOISE_DIMENSIONS // state.weights.size))
-    signs = _random.signs(
-        _random.scramble(state.review_seed, problem.shard), (draws, sample.num_rows), stands_for.dtype
-    )
+    seed = _random.scramble(state.review_seed, problem.shard)
+    signs = _random.signs(seed, (draws, sample.num_rows), stands_for.dtype)
     factors = jnp.where(stands_for > 0, signs * jax.lax.rsqrt(stands_for), 0)
 
     def gap(factor: jax.Array) -> jax.Array:

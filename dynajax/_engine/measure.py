@@ -82,9 +82,8 @@ def _assess(
 
     close = state.accuracy.gap <= state.accuracy.target(goal, problem.attains_zero)
     found = _Found(gradient, newton, estimate, first)
-    return _loops.when(
-        first | close | plan.newton_cg, lambda state: _conclude(problem, plan, state, goal, found), state
-    )
+    due = first | close | plan.newton_cg
+    return _loops.when(due, lambda state: _conclude(problem, plan, state, goal, found), state)
 
 
 def _conclude(problem: Problem, plan: Plan, state: State, goal: Goal, found: _Found) -> State:
@@ -98,7 +97,7 @@ def _conclude(problem: Problem, plan: Plan, state: State, goal: Goal, found: _Fo
     due = accuracy.gap <= target
     if state.polish is not None and plan.exact_metric:
         allowed = jnp.where(loose & found.first & accuracy.quadratic, target, -1)
-        state = _leap(state, found.newton, found.estimate / _NEWTON_GAIN + rounding, allowed)
+        state = _end_with_newton(state, found.newton, found.estimate / _NEWTON_GAIN + rounding, allowed)
     elif state.polish is not None and plan.newton_cg:
         due = jnp.asarray(True)  # for its step, whatever the verdict
     elif state.polish is not None:
@@ -132,7 +131,7 @@ def _follow(
     return state._replace(polish=state.polish._replace(direction=direction))
 
 
-def _leap(state: State, newton: proximal.Point, gap: jax.Array, target: jax.Array) -> State:
+def _end_with_newton(state: State, newton: proximal.Point, gap: jax.Array, target: jax.Array) -> State:
     """End the run with Newton's step, as a stage may, if the gap that it should leave is small enough."""
     assert state.polish is not None
     unmeasured = state.polish._replace(

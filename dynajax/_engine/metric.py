@@ -195,24 +195,22 @@ def _across_outputs(
     factors, output_basis = jnp.linalg.eigh(curvature.outputs, symmetrize_input=False)
     factors = jnp.abs(factors) / jnp.maximum(factors.mean(), jnp.finfo(factors.dtype).tiny)
     factors = factors.at[0].set(1 if smooth else _FLAT_IF_PULLED)
-    column_values, from_ridge = metric.eigenvalues, (ridge @ metric.basis**2)[:, None]
-    eigenvalues = _floored(jax.nn.relu(column_values[:, None] - from_ridge) * factors + from_ridge)
-    metric = metric._replace(output_basis=output_basis, eigenvalues=eigenvalues)
-    if metric.core is None:
-        return metric
-    rank = len(metric.core) // len(factors)
-    lengths = jax.lax.rsqrt(column_values[-rank:])
-    top = metric.basis[:, -rank:] * lengths
+    from_ridge = (ridge @ metric.basis**2)[:, None]
+    eigenvalues = _floored(jax.nn.relu(metric.eigenvalues[:, None] - from_ridge) * factors + from_ridge)
+    core = None
+    if metric.core is not None:
+        rank = len(metric.core) // len(factors)
+        lengths = jax.lax.rsqrt(metric.eigenvalues[-rank:])
+        top = metric.basis[:, -rank:] * lengths
 
-    def true_core(_: jax.Array) -> jax.Array:
-        factor = _inverse_factor(_joint(curvature, metric.scale * top, (ridge * top.T) @ top, smooth))
-        return jnp.repeat(lengths, len(factors))[:, None] * factor
+        def true_core(_: jax.Array) -> jax.Array:
+            factor = _inverse_factor(_joint(curvature, metric.scale * top, (ridge * top.T) @ top, smooth))
+            return jnp.repeat(lengths, len(factors))[:, None] * factor
 
-    # While all rows have the same probabilities, the products are the Hessian already.
-    products = jnp.kron(jnp.eye(rank, dtype=top.dtype), output_basis) * jax.lax.rsqrt(
-        eigenvalues[-rank:].ravel()
-    )
-    return metric._replace(core=_loops.when(moved, true_core, products))
+        # Until the weights move, all rows have the same probabilities, and the products are the Hessian.
+        products = jnp.kron(jnp.eye(rank, dtype=top.dtype), output_basis)
+        core = _loops.when(moved, true_core, products * jax.lax.rsqrt(eigenvalues[-rank:].ravel()))
+    return metric._replace(output_basis=output_basis, eigenvalues=eigenvalues, core=core)
 
 
 def _joint(curvature: Curvature, directions: jax.Array, ridge: jax.Array, smooth: bool) -> jax.Array:

@@ -1,12 +1,13 @@
-"""Look at a sample of the rows that come next: undo a bad stage, and fit the metric and the step."""
+"""Look at a sample of the rows that come next, for the metric, the noise and the step size."""
 
 import jax
 import jax.numpy as jnp
 
 from dynajax import _loops
-from dynajax._engine import certificate, metric, survey, table
+from dynajax._engine import certificate, metric, survey
 from dynajax._engine.plan import Plan, Policy
-from dynajax._engine.state import Accuracy, Goal, Stage, State, Status
+from dynajax._engine.safeguard import safeguard
+from dynajax._engine.state import Goal, State, Status
 from dynajax._problems.base import Problem
 
 _POLISH_EXTRA_ROWS = 0.01  # a line search needs little damping
@@ -31,7 +32,7 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
         # Spread over all batches, since wide rows are overfitted by how lately they were visited.
         glance = sample.thinned(plan.glance_rows)
         stands_for = jnp.full(plan.glance_rows, plan.sample_rows / plan.glance_rows, stands_for.dtype)
-    state = _safeguard(glance, plan, policy, state)
+    state = safeguard(glance, plan, policy, state)
 
     # Whether the gap is the estimate by a whole table, at the end of a stage that was kept.
     estimated = jnp.isfinite(state.accuracy.gap) & (state.polish is not None and state.polish.tries == 0)
@@ -42,12 +43,13 @@ def refresh(problem: Problem, plan: Plan, policy: Policy, state: State, goal: Go
     fitted = _loops.when(~keeps, lambda _: _fit_metric(sample, state, size * plan.batch_size), state.metric)
     state = state._replace(metric=fitted)
 
-    def weigh_noise(old: State) -> State:
-        point = jnp.where(settling, old.stage.trail, old.weights)
-        accuracy = old.accuracy._replace(noise=certificate.noise(problem, old, point, glance, stands_for))
-        new, gap = old._replace(accuracy=accuracy), accuracy.gap + certificate.rounding_gap(problem, old)
-        met = gap <= accuracy.target(goal, problem.attains_zero)
-        return new.ending(settling & met & certificate.estimate_will_do(plan, new, goal), Status.CONVERGED)
+    def weigh_noise(state: State) -> State:
+        point = jnp.where(settling, state.stage.trail, state.weights)
+        noise = certificate.noise(problem, state, point, glance, stands_for)
+        state = state._replace(accuracy=state.accuracy._replace(noise=noise))
+        return state.ending(
+            settling & certificate.estimate_meets(problem, plan, state, goal), Status.CONVERGED
+        )
 
     # It takes a whole sample, and weights that have left the start, to tell the noise.
     ready = (size == plan.num_batches) & (state.measuring | (state.step > 0))
@@ -82,48 +84,6 @@ def _fit_metric(sample: Problem, state: State, rows: jax.Array) -> metric.Metric
     fitted = metric.fit(state.metric, sample, state.weights, extra_rows, state.measuring, state.review_seed)
     finite = jnp.isfinite(sum(leaf.sum() for leaf in jax.tree.leaves(fitted)))
     return _loops.select(finite, fitted, state.metric)
-
-
-def _safeguard(sample: Problem, plan: Plan, policy: Policy, state: State) -> State:
-    """If the weights have got worse, go back: to before the leap, to the stage's start, or to the very start."""
-    stage, accuracy = state.stage, state.accuracy
-    measured = jnp.asarray(False) if state.polish is None else state.polish.tries > 0
-    reached = [state.weights, stage.trail] if policy.polishes and plan.leaps else [state.weights]
-    points = [*reached, stage.anchor, sample.initial]
-
-    def evaluate(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        (index, values), weights = carry, jax.lax.select_n(carry[0], *points)
-        value = sample.total(sample.losses(weights)) + sample.penalty_value(weights)
-        return index + 1, values.at[index].set(value)
-
-    def in_doubt(carry: tuple[jax.Array, jax.Array]) -> jax.Array:
-        index, values = carry
-        fine = values[0] <= accuracy.tolerated(accuracy.objective)
-        return ~measured & ~fine & (index < (len(points) if policy.adaptive else 1))
-
-    # A rise may come from the new rows alone, so it is the earlier points on this sample that decide.
-    unknown = jnp.full(len(points), jnp.nan, stage.anchor.dtype)
-    count, values = jax.lax.while_loop(in_doubt, evaluate, (jnp.int32(0), unknown))
-    bound = accuracy._replace(initial=values[-1]).tolerated(jnp.fmin(values[-2], values[-1]))
-    choice = jnp.argmax(((values <= bound) | (count <= 1)).at[-1].set(True)).astype(jnp.int32)
-    failed, weights = choice >= len(reached), jax.lax.select_n(choice, *points)
-    state = state._replace(
-        weights=weights,
-        stage=stage._replace(
-            anchor=weights, trail=jnp.where(failed, weights, stage.trail), failures=stage.failures + failed
-        ),
-        accuracy=accuracy._replace(
-            objective=jnp.where(measured, accuracy.objective, values[choice]),
-            gap=jnp.where(choice > 0, jnp.inf, accuracy.gap),
-        ),
-    )
-    if not policy.adaptive:
-        return state
-    return state._replace(
-        table=table.forget(state.table, failed),
-        survey=state.survey._replace(tiles=jnp.where(failed, 0, state.survey.tiles)),
-        subgradient=jax.tree.map(lambda old: jnp.where(failed, 0, old), state.subgradient),
-    )
 
 
 def _smoothness(problem: Problem, plan: Plan, policy: Policy, state: State) -> jax.Array:
