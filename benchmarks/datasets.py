@@ -89,6 +89,16 @@ def probe(rows=20_000, columns=512, classes=200):
     return Dataset(X, y.astype(np.int32), "softmax", 1e-4)
 
 
+def classes(rows=300_000, columns=80, classes=26):
+    """Many rows of correlated columns, and classes of unequal size."""
+    rng = np.random.default_rng(0)
+    shares = 1 / np.arange(2, classes + 2)
+    y = rng.choice(classes, rows, p=shares / shares.sum())
+    latent = rng.normal(0, 0.35, (classes, columns))[y] + rng.standard_normal((rows, columns))
+    mixing = rng.standard_normal((columns, columns)) * np.geomspace(1, 0.03, columns)[:, None]
+    return Dataset((latent @ mixing).astype(np.float32), y.astype(np.int32), "softmax", 1e-5)
+
+
 def text(rows=200_000, columns=50_000, words=60):
     """Rows of unit length, with words drawn by Zipf's law."""
     rng = np.random.default_rng(0)
@@ -105,5 +115,6 @@ SYNTHETIC = {
     "lasso": functools.partial(logistic, 500_000, 100, l1=1e-3),
     "table": table,
     "text": text,
+    "classes": classes,
     "probe": probe,
 }
