@@ -48,6 +48,7 @@ logistic-l2-3x2-float64-
 softmax-l2-400x9-float64-wo
 softmax-l1-12x30-float64-
 softmax-l2-20011x7-float32-
+softmax-l2-33000x130-float32-wo
 squared_hinge-l2-400x9-float64-w
 squared_hinge-l1-400x9-float32-wn
 huber-l2-400x9-float64-wo

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 _MAX_ITERATIONS = 500
+_ROUGHLY, _TO_STEER = 16, 100  # the decrement found, over what seems to remain
 _HOPELESS = 10  # a gap this many times the target need not be known better
 
 
@@ -67,8 +68,8 @@ def bound(
         room = 2 * target - it.decrement
         shallow = (it.turns < depth) & (it.remaining * system.stiffness > it.decrement)
         # Once the target is missed, the gap need only be known roughly.
-        vague = (it.remaining > it.decrement / 16) & (it.decrement / 2 <= _HOPELESS * target)
-        vague |= steers & (it.remaining > it.decrement / 100)
+        vague = (it.remaining > it.decrement / _ROUGHLY) & (it.decrement / 2 <= _HOPELESS * target)
+        vague |= steers & (it.remaining > it.decrement / _TO_STEER)
         unsure = jnp.where(room > 0, shallow | (unseen(it) > room), vague)
         return (it.remaining > 0) & (unsure | (it.turns == 0)) & (it.turns < _MAX_ITERATIONS)
 
